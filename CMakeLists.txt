@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.20)
+project(shunt VERSION 0.1.0 LANGUAGES C)
+
+include(GNUInstallDirs)
+find_package(PkgConfig REQUIRED)
+
+option(SHUNT_LTO "Link-time optimisation, which makes the layers free" ON)
+option(SHUNT_TESTS "Build the tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_EXTENSIONS ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Werror)
+add_compile_definitions(_GNU_SOURCE SHUNT_VERSION="${PROJECT_VERSION}")
+include_directories(src include)
+
+add_subdirectory(src)
+
+if(SHUNT_TESTS)
+    enable_testing()
+    file(GLOB suites CONFIGURE_DEPENDS tests/*/CMakeLists.txt)
+    foreach(suite ${suites})
+        get_filename_component(folder ${suite} DIRECTORY)
+        add_subdirectory(${folder})
+    endforeach()
+endif()

@@ -1,0 +1,24 @@
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ${SHUNT_LTO})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# The layers that the library, the programs and the unit tests share.
+file(GLOB common CONFIGURE_DEPENDS base/*.c proto/*.c proto/*/*.c control/*.c)
+add_library(shunt_common STATIC ${common})
+
+# libshunt.so enters other people's processes, so it links to libc alone.
+file(GLOB library CONFIGURE_DEPENDS proc/*.c path/*.c path/*/*.c sock/*.c wait/*.c hook/*.c)
+if(library)
+    add_library(libshunt SHARED ${library})
+    set_target_properties(libshunt PROPERTIES OUTPUT_NAME shunt)
+    target_link_libraries(libshunt PRIVATE shunt_common)
+    target_compile_options(libshunt PRIVATE -U_FORTIFY_SOURCE -fno-plt -ftls-model=initial-exec)
+    target_link_options(libshunt PRIVATE LINKER:-z,now,-z,defs,-z,nodelete,-Bsymbolic)
+endif()
+
+# Each program has a folder with a CMakeLists.txt of its own.
+file(GLOB programs CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(program ${programs})
+    get_filename_component(folder ${program} DIRECTORY)
+    add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,27 @@
+/* Time is nanoseconds of CLOCK_MONOTONIC in a uint64_t. */
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+#define FOREVER UINT64_MAX
+
+static inline uint64_t clock_from_timespec(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+static inline struct timespec clock_to_timespec(uint64_t ns)
+{
+    return (struct timespec){(time_t)(ns / SECOND), (long)(ns % SECOND)};
+}
+
+static inline uint64_t clock_now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return clock_from_timespec(time);
+}

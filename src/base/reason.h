@@ -1,0 +1,53 @@
+/* Why a socket is on the kernel: a name, the cause in plain words, and what would change it. */
+#pragma once
+
+#define REASONS(X)                                                                                \
+    X(NONE, "", "", "")                                                                           \
+    X(COLD, "cold", "it has carried too little traffic",                                          \
+      "more traffic, or a lower --promote-after")                                                 \
+    X(LISTENER, "listener", "it only accepts connections",                                        \
+      "nothing: they are promoted one by one")                                                    \
+    X(MEETING, "meeting", "it is looking for its peer", "a moment's wait")                        \
+    X(PEER_PLAIN, "peer-plain", "the peer has not offered a lane", "run the peer under Shunt")    \
+    X(PEER_REMOTE, "peer-remote", "the peer is not in this network namespace, or is behind NAT",  \
+      "--wire or --rdma")                                                                         \
+    X(PEER_VERSION, "peer-version", "the peer runs another version of Shunt",                     \
+      "use one version at both ends")                                                             \
+    X(PEER_USER, "peer-user", "the process that answered does not own the peer's socket",         \
+      "have the peer change user before it makes or accepts the socket")                          \
+    X(PEER_LEFT, "peer-left", "the peer went back to the kernel, closed or died",                 \
+      "see the reason at the peer")                                                               \
+    X(PEER_BROKE, "peer-broke", "the peer broke the protocol", "a new connection")                \
+    X(PATHS, "paths", "no allowed path can carry it", "allow more with --paths")                  \
+    X(RULE, "rule", "a rule keeps it on the kernel", "change the rule: see shunt config")         \
+    X(OFF, "off", "Shunt was switched off for this process", "shunt on PID")                      \
+    X(SHARED, "shared", "two processes use it", "close it in one of them")                        \
+    X(HANDED, "handed-over", "another program has it too, by exec or SCM_RIGHTS",                 \
+      "set close-on-exec if that program does not need it")                                       \
+    X(STDIO, "stdio", "stdio can reach it", "use read and write, on a descriptor above 2")        \
+    X(UNSEEN, "unseen-calls", "the program reaches it by calls that Shunt cannot see",            \
+      "use libc's socket calls")                                                                  \
+    X(CALL, "call", "the program used splice, urgent data or another call that needs the kernel", \
+      "use plain sends and receives")                                                             \
+    X(OPTION, "option", "it has an option that only the kernel honours",                          \
+      "see the manual's list of such options")                                                    \
+    X(EPOLL, "epoll", "it is in two epoll sets, or in a nested or exclusive one",                 \
+      "keep it in one plain set")                                                                 \
+    X(SHUTDOWN, "shutdown", "it was shut down or reset", "a new connection")                      \
+    X(SANDBOX, "sandbox", "the program installed a seccomp filter", "run it without the filter")  \
+    X(QUIESCED, "quiesced", "the process changed its user, privileges or namespaces",             \
+      "more traffic")                                                                             \
+    X(RESOURCES, "resources", "memory, descriptors or threads ran out", "raise the limit")
+
+enum reason {
+#define X(id, name, cause, remedy) REASON_##id,
+    REASONS(X)
+#undef X
+    REASON_COUNT
+};
+
+struct reason_text {
+    const char *name, *cause, *remedy;
+};
+
+extern const struct reason_text reason_texts[REASON_COUNT];

@@ -1,0 +1,78 @@
+/* The statistics' layout, shared by the library and the command.
+ *
+ * Counters are plain fields in the process's private memory, so they cost no descriptor, file or
+ * set-up, and a fork child has its own. A reader finds `struct stats_process` by its magic in the
+ * library's writable mapping, and walks the two pools. Each object there begins with its record. */
+#pragma once
+
+#include "base/address.h"
+#include "base/pool.h"
+
+#define STATS_MAGIC "shunt statistics"
+#define STATS_VERSION 1
+
+struct stats_count {
+    uint64_t bytes, messages, eagains, errors;
+};
+
+struct stats_direction {
+    struct stats_count fast, kernel;
+};
+
+enum stats_kind {
+    STATS_FREE,
+    STATS_TCP,
+    STATS_UDP,
+};
+
+/* A cold socket's addresses are left zero: the reader has them from the kernel, by `fd`. */
+struct stats_socket {
+    OWN_LINE struct stats_direction sent;
+    struct stats_direction received;
+    uint64_t drops;
+    uint64_t written_back; /* bytes counted in sent.fast that the kernel carried after all */
+    uint64_t poll_hits, poll_misses;
+    uint32_t queue_now, queue_most, queue_limit; /* unread bytes on the fast path */
+    uint32_t generation; /* unless it is the process's, the socket is inherited and unused */
+    int32_t fd;
+    uint8_t kind;   /* enum stats_kind */
+    uint8_t path;   /* enum shunt_path */
+    uint8_t reason; /* enum reason */
+    struct address local, peer;
+};
+
+struct stats_thread {
+    int32_t tid; /* 0 in a free record */
+    uint32_t generation;
+    int32_t cpu; /* where it last slept */
+    uint64_t spin_ns, spin_hits, spin_misses, sleeps, wakeups;
+};
+
+enum verdict {
+    VERDICT_PENDING,
+    VERDICT_CLEAN,
+    VERDICT_UNKNOWN,
+    VERDICT_HAS_CALLS,
+};
+
+struct stats_process {
+    _Alignas(16) char magic[16];
+    uint32_t version;
+    uint32_t generation; /* grows in each fork child */
+    const struct pool *sockets, *threads;
+    const uint64_t *private_bytes;
+    uint64_t shared_bytes;
+    struct stats_direction closed_sent, closed_received; /* sums over closed sockets */
+    uint64_t promotions, retreats;
+    uint32_t verdict; /* enum verdict */
+    char verdict_cause[160];
+
+    /* `shunt off` sets `off`, then sends RENDEZVOUS_SIGNAL to `wake_tid` unless that is 0. */
+    uint32_t off;
+    int32_t wake_tid;
+};
+
+/* glibc keeps this signal for pthread_cancel, so no program handles it or sends it to a process. */
+#define RENDEZVOUS_SIGNAL 32
+
+extern struct stats_process stats;
