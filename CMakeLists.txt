@@ -6,6 +6,7 @@ find_package(PkgConfig REQUIRED)
 
 option(SHUNT_LTO "Link-time optimisation, which makes the layers free" ON)
 option(SHUNT_TESTS "Build the tests" OFF)
+option(SHUNT_SANITIZE "Check for undefined behaviour and bad memory accesses" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE RelWithDebInfo)
@@ -19,6 +20,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Werror)
 add_compile_definitions(_GNU_SOURCE SHUNT_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
+if(SHUNT_SANITIZE)
+    # Traps need no run-time library, so they also work in libshunt.so.
+    add_compile_options(-O1 -fsanitize=undefined -fsanitize-undefined-trap-on-error)
+endif()
 
 add_subdirectory(src)
 

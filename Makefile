@@ -1,0 +1,40 @@
+# A front for CMake. `make` gives build/shunt and build/libshunt.so.
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHUNT_LTO=ON $(CMAKE_FLAGS)
+CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+
+.PHONY: all tests test test-long test-sanitized lint clean
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages.sh packages/build.txt
+	$(CONFIGURE) -DSHUNT_TESTS=OFF
+	cmake --build $(BUILD)
+
+tests:
+	@scripts/install-packages.sh packages/build.txt packages/test-*.txt
+	$(CONFIGURE) -DSHUNT_TESTS=ON
+	cmake --build $(BUILD)
+
+test: tests
+	$(CTEST) -LE long
+
+test-long: tests
+	$(CTEST) -L long
+
+# Built by clang, so that both compilers are tried. Tests labelled `outside` spend their time in
+# other people's programs or in a virtual machine.
+test-sanitized: BUILD = build-sanitized
+test-sanitized: CMAKE_FLAGS += -DCMAKE_C_COMPILER=clang -DSHUNT_SANITIZE=ON -DSHUNT_LTO=OFF
+test-sanitized: tests
+	$(CTEST) -LE 'long|outside'
+
+lint: tests
+	@scripts/install-packages.sh packages/lint.txt
+	scripts/lint.sh $(BUILD)
+
+clean:
+	rm -rf build build-*
