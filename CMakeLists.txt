@@ -29,6 +29,7 @@ add_subdirectory(src)
 
 if(SHUNT_TESTS)
     enable_testing()
+    include(tests/support/harness.cmake)
     file(GLOB suites CONFIGURE_DEPENDS tests/*/CMakeLists.txt)
     foreach(suite ${suites})
         get_filename_component(folder ${suite} DIRECTORY)

@@ -36,8 +36,9 @@ struct shunt_info {
 /* Returns 1 if the library is in this process. */
 static inline int shunt_present(void)
 {
+    int unused;
     socklen_t size = 0;
-    return getsockopt(-1, SOL_SHUNT, SHUNT_SO_PRESENT, &size, &size) == 0;
+    return getsockopt(-1, SOL_SHUNT, SHUNT_SO_PRESENT, &unused, &size) == 0;
 }
 
 /* Fills `info` and returns 0, or returns -1 if Shunt does not know the descriptor. */

@@ -1,0 +1,38 @@
+# The harness: see test.h. A program that has its own main() may still use the helpers.
+file(GLOB support CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c)
+add_library(test_support STATIC ${support})
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+
+# shunt_test_program(TARGET SOURCE...)
+function(shunt_test_program target)
+    add_executable(${target} ${ARGN})
+    target_link_libraries(${target} PRIVATE test_support shunt_common)
+endfunction()
+
+# shunt_test(NAME TARGET [MODES mode...] [ARGS word...] [ENV NAME=value...] [LABELS label...])
+#
+# Adds the test NAME.MODE for each mode, by default kernel and both:
+#   kernel          without Shunt: the oracle, or a unit test
+#   both            every process under Shunt
+#   client, server  the cases with two ends, with only that end under Shunt
+function(shunt_test name target)
+    cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "MODES;ARGS;ENV;LABELS")
+    if(NOT arg_MODES)
+        set(arg_MODES kernel both)
+    endif()
+    foreach(mode ${arg_MODES})
+        set(environment ${arg_ENV})
+        if(NOT mode STREQUAL kernel)
+            if(NOT TARGET libshunt)
+                continue()
+            endif()
+            add_dependencies(${target} libshunt)
+            # A preload comes before the sanitizer's runtime, which would refuse to start.
+            list(PREPEND environment TEST_SHUNT=${mode} LD_PRELOAD=$<TARGET_FILE:libshunt>
+                 ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0)
+        endif()
+        add_test(NAME ${name}.${mode} COMMAND ${target} ${arg_ARGS})
+        set_tests_properties(${name}.${mode} PROPERTIES ENVIRONMENT "${environment}"
+                             LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77 TIMEOUT 600)
+    endforeach()
+endfunction()

@@ -1,0 +1,85 @@
+#include "support/test.h"
+
+#include <fcntl.h>
+#include <net/if.h>
+#include <stdarg.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+void sleep_ms(unsigned milliseconds)
+{
+    struct timespec left = clock_to_timespec(milliseconds * MILLISECOND);
+    while (nanosleep(&left, &left) != 0)
+        continue;
+}
+
+int reap(pid_t pid)
+{
+    int status;
+    OK(TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)));
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+void shell(const char *format, ...)
+{
+    char command[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    CHECK_LE(vsnprintf(command, sizeof command, format, arguments), sizeof command - 1);
+    va_end(arguments);
+    IN_CHILD (child) {
+        /* The command gets none of the case's sockets, which would otherwise have to retreat. */
+        closefrom(3);
+        char *environment[] = {"PATH=/usr/sbin:/usr/bin:/sbin:/bin", NULL};
+        OK(execle("/bin/sh", "sh", "-ec", command, NULL, environment));
+    }
+    int status = reap(child);
+    if (status != 0)
+        FAIL("`%s` ended with status %d", command, status);
+}
+
+static bool is_asleep(pid_t tid)
+{
+    char text[512];
+    snprintf(text, sizeof text, "/proc/%d/stat", tid);
+    int fd = OK(open(text, O_RDONLY | O_CLOEXEC));
+    text[OK(read(fd, text, sizeof text - 1))] = 0;
+    close(fd);
+    return strstr(text, ") S ") != NULL;
+}
+
+void await_asleep(pid_t tid)
+{
+    WAIT_UNTIL(is_asleep(tid));
+}
+
+static void write_text(const char *path, const char *text)
+{
+    int fd = OK(open(path, O_WRONLY | O_CLOEXEC));
+    OK(write(fd, text, strlen(text)));
+    close(fd);
+}
+
+static void map_to_root(const char *path, unsigned id)
+{
+    char line[32];
+    snprintf(line, sizeof line, "0 %u 1", id);
+    write_text(path, line);
+}
+
+void enter_private_network(void)
+{
+    if (unshare(CLONE_NEWNET) != 0) {
+        unsigned user = geteuid(), group = getegid();
+        if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0)
+            skip("needs root or user namespaces, to make a network namespace");
+        write_text("/proc/self/setgroups", "deny");
+        map_to_root("/proc/self/uid_map", user);
+        map_to_root("/proc/self/gid_map", group);
+    }
+    /* A Unix socket, so that the case's own socket is the first that Shunt sees. */
+    int fd = OK(socket(AF_UNIX, SOCK_DGRAM, 0));
+    OK(ioctl(fd, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}));
+    close(fd);
+}
