@@ -1,7 +1,11 @@
-/* The settings in force. One table feeds them, `shunt run`'s flags, --help and `shunt config`. */
+/* The settings in force. One table feeds them, `shunt run`'s flags, --help, `shunt config` and the
+ * manual. To add one, add a field here and a row in settings.c. */
 #pragma once
 
-#include "base/base.h"
+#include <limits.h>
+
+#include "base/log.h"
+#include "base/text.h"
 
 enum profile {
     PROFILE_DEFAULT,
@@ -9,14 +13,54 @@ enum profile {
     PROFILE_EFFICIENT,
 };
 
+/* Text is copied here, because servers write their title over the environment. */
 struct settings {
     enum profile profile;
     unsigned paths;         /* a bit for each allowed enum shunt_path; 0 leaves all on the kernel */
     uint64_t spin_ns;       /* the longest spin, with the profile applied; may be FOREVER */
     uint32_t promote_after; /* messages; 0 means at once */
+    enum log_level log_level;
+    char log_file[PATH_MAX];
 };
 
 extern struct settings settings;
 
-/* Reads the environment, without allocating. A bad value warns once and clears settings.paths. */
+struct setting {
+    const char *name, *variable;
+    const char *argument; /* NULL for a switch */
+    const char *preset;
+    const char *valid; /* completes "use ..." */
+    const char *help;
+    bool (*parse)(struct text value);
+};
+
+/* Ends with a row that has no name. */
+extern const struct setting setting_table[];
+
+#define SETTINGS_MOST 32
+
+/* What each row was last given, and by which variable or flag; no origin means the preset. */
+extern struct setting_choice {
+    struct text value;
+    const char *origin;
+} setting_choices[SETTINGS_MOST];
+
+const struct setting *setting_named(const char *name);
+
+/* Gives a row its value, or says what is wrong with it and returns false. */
+bool setting_choose(const struct setting *setting, struct text value, const char *origin);
+
+/* Reads the environment, without allocating. Says what is wrong and returns false for a bad value.
+ */
+bool settings_read(void);
+
+void settings_warn_of_unknown(void);
+
+/* The library's way in: a bad value warns once and clears settings.paths. */
 void settings_load(void);
+
+/* The names of enum shunt_path. */
+const char *path_name(unsigned path);
+
+/* A list such as "local,rdma", as a bit for each path but the kernel. */
+bool paths_parse(struct text list, unsigned *paths);

@@ -1,0 +1,198 @@
+#include "base/settings.h"
+
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "shunt.h"
+
+#define PREFIX "SHUNT_"
+
+struct settings settings;
+struct setting_choice setting_choices[SETTINGS_MOST];
+
+static const char path_names[][8] = {"kernel", "local", "wire", "rdma"};
+
+const char *path_name(unsigned path)
+{
+    return path < COUNT_OF(path_names) ? path_names[path] : "unknown";
+}
+
+bool paths_parse(struct text list, unsigned *paths)
+{
+    *paths = 0;
+    do {
+        struct text name = text_trim(text_cut(&list, ','));
+        unsigned path = 0;
+        while (!text_is(name, path_names[path]))
+            if (++path == COUNT_OF(path_names))
+                return false;
+        *paths |= 1U << path;
+    } while (list.at);
+    *paths &= ~(1U << SHUNT_PATH_KERNEL);
+    return true;
+}
+
+static bool parse_profile(struct text value)
+{
+    int profile = text_find(value, "default latency efficient");
+    settings.profile = profile < 0 ? PROFILE_DEFAULT : (enum profile)profile;
+    return profile >= 0;
+}
+
+static bool parse_paths(struct text value)
+{
+    return paths_parse(value, &settings.paths);
+}
+
+static bool parse_spin(struct text value)
+{
+    static const uint64_t of_profile[] = {100 * MICROSECOND, FOREVER, 0};
+    uint64_t microseconds;
+
+    if (text_is(value, "profile"))
+        settings.spin_ns = of_profile[settings.profile];
+    else if (text_is(value, "forever"))
+        settings.spin_ns = FOREVER;
+    else if (text_number(value, 1000000000, &microseconds))
+        settings.spin_ns = microseconds * MICROSECOND;
+    else
+        return false;
+    return true;
+}
+
+static bool parse_promote_after(struct text value)
+{
+    uint64_t messages = 0;
+    bool good = text_number(value, 1000000000, &messages);
+    settings.promote_after = (uint32_t)messages;
+    return good;
+}
+
+static bool parse_log_level(struct text value)
+{
+    int level = text_find(value, "off error warn info debug");
+    settings.log_level = level < 0 ? LOG_OFF : (enum log_level)level;
+    return level >= 0;
+}
+
+/* Made absolute now, since the program may change directory. */
+static bool parse_log_file(struct text value)
+{
+    char *path = settings.log_file;
+    size_t used = 0;
+
+    if (value.size && value.at[0] != '/' && getcwd(path, PATH_MAX - 1)) {
+        used = strlen(path);
+        path[used++] = '/';
+    }
+    bool fits = text_copy(value, path + used, PATH_MAX - used);
+    if (!fits)
+        path[0] = '\0';
+    return fits;
+}
+
+/* Rows are parsed in this order, so a parser may use what the rows above it have set. */
+const struct setting setting_table[] = {
+    {"profile", "SHUNT_PROFILE", "NAME", "default", "default, latency or efficient",
+     "How to wait. default spins while that pays; latency spins without end and drops the guard; "
+     "efficient never spins.",
+     parse_profile},
+    {"paths", "SHUNT_PATHS", "LIST", "local", "kernel, or any of local, wire and rdma with commas",
+     "The paths that sockets may be promoted to.", parse_paths},
+    {"spin", "SHUNT_SPIN", "MICROSECONDS", "profile", "0 to 1000000000, forever or profile",
+     "The longest spin before a wait sleeps. The profiles give 100, forever and 0.", parse_spin},
+    {"promote-after", "SHUNT_PROMOTE_AFTER", "MESSAGES", "128", "0 to 1000000000",
+     "How many messages make a socket hot. 0 promotes at once, for tests.", parse_promote_after},
+    {"log-level", "SHUNT_LOG_LEVEL", "LEVEL", "off", "off, error, warn, info or debug",
+     "How much the library says.", parse_log_level},
+    {"log-file", "SHUNT_LOG_FILE", "FILE", "", "a path of under 4096 bytes",
+     "Append what the library says to this file, not to standard error. %d becomes the pid.",
+     parse_log_file},
+    {0},
+};
+
+_Static_assert(COUNT_OF(setting_table) <= SETTINGS_MOST, "raise SETTINGS_MOST");
+
+const struct setting *setting_named(const char *name)
+{
+    const struct setting *setting = setting_table;
+    while (setting->name && strcmp(setting->name, name) != 0)
+        setting++;
+    return setting->name ? setting : NULL;
+}
+
+bool setting_choose(const struct setting *setting, struct text value, const char *origin)
+{
+    setting_choices[setting - setting_table] = (struct setting_choice){value, origin};
+    if (setting->parse(value))
+        return true;
+    log_notice("%s cannot be \"%.*s\": use %s", origin, (int)min_u64(value.size, 80), value.at,
+               setting->valid);
+    return false;
+}
+
+/* A setuid program that gets the library from /etc/ld.so.preload must not obey its caller. */
+static char **trusted_environment(void)
+{
+    static char *none[] = {NULL};
+    return environ && !getauxval(AT_SECURE) ? environ : none;
+}
+
+static bool is_ours(const char *entry)
+{
+    return entry[0] == PREFIX[0] && strncmp(entry, PREFIX, strlen(PREFIX)) == 0;
+}
+
+/* Finds the row of "NAME=value", and leaves the value in `entry`. */
+static const struct setting *setting_of(struct text *entry)
+{
+    struct text name = text_cut(entry, '=');
+    for (const struct setting *setting = setting_table; setting->name; setting++)
+        if (text_is(name, setting->variable))
+            return setting;
+    return NULL;
+}
+
+bool settings_read(void)
+{
+    struct setting_choice given[COUNT_OF(setting_table)] = {0};
+
+    for (char **entry = trusted_environment(); *entry; entry++) {
+        if (!is_ours(*entry))
+            continue;
+        struct text value = text_of(*entry);
+        const struct setting *setting = setting_of(&value);
+        value = text_trim(value);
+        if (setting && value.size)
+            given[setting - setting_table] = (struct setting_choice){value, setting->variable};
+    }
+
+    bool good = true;
+    for (const struct setting *setting = setting_table; setting->name; setting++) {
+        struct setting_choice choice = given[setting - setting_table];
+        if (!choice.origin || !good)
+            choice = (struct setting_choice){text_of(setting->preset), NULL};
+        good &= setting_choose(setting, choice.value, choice.origin);
+    }
+    return good;
+}
+
+void settings_warn_of_unknown(void)
+{
+    for (char **entry = trusted_environment(); *entry; entry++) {
+        if (!is_ours(*entry))
+            continue;
+        struct text text = text_of(*entry);
+        if (!setting_of(&text))
+            log_notice("%.*s is not a setting and is ignored: shunt config lists them",
+                       (int)strcspn(*entry, "="), *entry);
+    }
+}
+
+void settings_load(void)
+{
+    if (!settings_read())
+        settings.paths = 0;
+    settings_warn_of_unknown();
+}

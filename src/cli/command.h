@@ -1,0 +1,43 @@
+/* The commands of `shunt`. Each is a struct command in a file of its own, listed in main.c. */
+#pragma once
+
+#include "base/base.h"
+
+#define EXIT_USAGE 2
+
+struct flag {
+    const char *name;
+    int key;              /* a letter is also the short form; a flag without one uses 1 to 31 */
+    const char *argument; /* NULL for a switch */
+    const char *help;
+};
+
+struct command {
+    const char *name, *operands, *summary;
+    const struct flag *flags; /* NULL, or ends with a row that has no name */
+    bool takes_settings;      /* has a flag for each setting, and puts them in the environment */
+    void (*take_flag)(int key, const char *value);
+    int (*run)(int count, char **operands);
+};
+
+extern const struct command run_command, config_command;
+
+/* Handles the flags, --help too, and returns the place of the first operand. */
+int command_read_flags(const struct command *command, int argc, char **argv);
+
+/* Whether a setting's value came from a flag. */
+bool command_has_flag_for(const char *setting);
+
+/* Prints "shunt: ..." on standard error. */
+void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define fail(status, ...) (complain(__VA_ARGS__), exit(status))
+
+/* Ends the command if an allocation has failed. */
+void *must(void *pointer);
+
+/* A new string. */
+char *format(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Prints `text` from column `indent`, where the cursor is, in lines that fit 80 columns. */
+void print_wrapped(const char *text, int indent);

@@ -1,0 +1,37 @@
+/* `shunt run` becomes the program, so its pid, signals and exit status are the program's own. */
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/settings.h"
+#include "cli/command.h"
+#include "cli/preload.h"
+
+/* The shell's statuses. */
+#define EXIT_CANNOT_RUN 126
+#define EXIT_NOT_FOUND 127
+
+static int run(int count, char **program)
+{
+    if (count == 0)
+        fail(EXIT_USAGE, "name a program: shunt run [OPTION]... -- PROGRAM [ARGUMENT]...");
+
+    const char *obstacle = preload_obstacle(program[0]);
+    if (obstacle)
+        complain("%s %s, so Shunt cannot reach it and its sockets stay on the kernel", program[0],
+                 obstacle);
+    preload_library();
+
+    execvp(program[0], program);
+    int error = errno;
+    complain("cannot run %s: %s", program[0], strerror(error));
+    return error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
+}
+
+const struct command run_command = {
+    .name = "run",
+    .operands = "-- PROGRAM [ARGUMENT]...",
+    .summary = "Run a program, and its children, with fast sockets",
+    .takes_settings = true,
+    .run = run,
+};
