@@ -1,0 +1,6 @@
+shunt_test_program(differential_actor actor.c sockets.c transfer.c waits.c)
+shunt_test_program(differential main.c episode.c worlds.c)
+target_compile_definitions(differential PRIVATE ACTOR="$<TARGET_FILE:differential_actor>")
+add_dependencies(differential differential_actor)
+
+add_test(NAME differential.kernel COMMAND differential --episodes 20)
