@@ -1,0 +1,78 @@
+/* A peer process on this host, and the meeting that finds it.
+ *
+ * Two rendezvous threads meet on an abstract SOCK_SEQPACKET socket, which dies with its process.
+ * Each sends its version and life page, then the page of bells that it wants rung; after that the
+ * connection is the user's. It need not be kept: a peer's death shows in its life page. */
+#pragma once
+
+#include "path/path.h"
+#include "proc/rendezvous.h"
+#include "proc/service.h"
+
+#define LOCAL_VERSION 1
+
+#define BELL_COUNT 256
+#define BELL_SLOTS (BELL_COUNT * 64)
+
+/* Pages are shared between all that is open with one process, and go with their last user. */
+struct peer {
+    const struct life *life;
+    struct bell *bells; /* the peer's, which we ring */
+    struct mapping *life_mapping, *bells_mapping;
+    struct belfry *belfry; /* ours, which it rings */
+};
+
+/* These are safe on any thread, and on a zeroed peer. */
+void peer_copy(struct peer *to, const struct peer *from);
+void peer_release(struct peer *peer);
+
+/* Takes a free slot in our bells, or returns -1. */
+int peer_take_slot(struct peer *peer);
+void peer_free_slot(struct peer *peer, int slot);
+struct bell_pull peer_our_bell(const struct peer *peer, int slot);
+
+/* `slot` is the peer's word, so any value is safe. */
+static inline struct bell_pull peer_their_bell(const struct peer *peer, uint32_t slot)
+{
+    return (struct bell_pull){&peer->bells[slot / 64 % BELL_COUNT], UINT64_C(1) << slot % 64};
+}
+
+/* All the rest runs on the rendezvous thread. */
+
+/* The two steps of a meeting. Each checks the peer's descriptor, and leaves it open. */
+bool peer_accept_life(struct peer *peer, int fd, uint32_t uid);
+bool peer_accept_bells(struct peer *peer, int fd);
+int peer_bells_fd(const struct peer *peer);
+
+#define MEETING_MESSAGE_MOST 256
+
+struct meeting {
+    struct source source;
+    struct peer peer;
+    uint32_t uid;
+    int step;
+    const struct meeting_ops *ops;
+};
+
+/* `met` and `message` return false if they called meeting_end(). */
+struct meeting_ops {
+    bool (*met)(struct meeting *meeting);
+    /* `fd` is -1, or is closed afterwards. */
+    bool (*message)(struct meeting *meeting, const void *data, size_t size, int fd);
+    /* The peer hung up or broke the protocol; the meeting has been ended. */
+    void (*failed)(struct meeting *meeting, enum reason reason);
+};
+
+/* Each returns a non-blocking descriptor or -errno. A name is at most 96 characters. */
+int meeting_listen(const char *name);
+int meeting_connect(const char *name);
+
+/* Whether the process at the other end of `fd` is root or the user `owner`. */
+bool meeting_is_with(int fd, uint32_t owner);
+
+/* Takes over the connection `fd`. */
+bool meeting_begin(struct meeting *meeting, int fd, const struct meeting_ops *ops);
+bool meeting_send(struct meeting *meeting, const void *data, size_t size, int fd);
+
+/* Closes the connection and releases meeting->peer: peer_copy() it first to keep it. */
+void meeting_end(struct meeting *meeting);

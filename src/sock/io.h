@@ -1,0 +1,55 @@
+/* One send or receive call of the program's, and how far it has come. */
+#pragma once
+
+#include <sys/socket.h>
+
+#include "base/iov.h"
+
+/* A call that goes to the kernel whole goes as the program made it: a sandbox may allow no other,
+ * and the descriptor may have stopped being a socket behind our back. */
+enum io_call {
+    IO_PLAIN,   /* read, write */
+    IO_VECTOR,  /* readv, writev */
+    IO_SOCKET,  /* recvfrom, sendto */
+    IO_MESSAGE, /* recvmsg, sendmsg */
+};
+
+struct io {
+    int fd, flags;
+    enum io_call call;
+    bool sending;
+    bool ask_kernel;        /* set by the wait: do not trust a path's "nothing" this time */
+    bool may_sleep;         /* set by the wait: spinning is over, make the real call */
+    struct msghdr *message; /* for every kind of call */
+    struct iov_cursor at;
+    size_t size, done;
+    size_t fast; /* the part of `done` that a fast path carried */
+    long result; /* bytes or -errno, with IO_DONE */
+};
+
+enum io_status {
+    IO_DONE,
+    IO_WAIT, /* nothing yet: spin, then come back with may_sleep */
+    IO_BUSY, /* as IO_WAIT, for a short time, even on a non-blocking socket */
+    IO_POLL, /* the kernel call cannot do the waiting: poll for the socket, then come back */
+};
+
+/* Makes the rest of the call in the kernel, as the program made it: it may sleep, and is a
+ * cancellation point. Returns bytes or -errno, and does not advance `io`. */
+long io_kernel(struct io *io);
+
+/* Receives at most `limit` bytes of a stream from the kernel, never sleeping. */
+long io_receive_now(const struct io *io, size_t limit);
+
+static inline void io_advance(struct io *io, size_t size)
+{
+    iov_advance(&io->at, size);
+    io->done += size;
+}
+
+/* Ends the call with what it has moved, or else with `result`. */
+static inline enum io_status io_finish(struct io *io, long result)
+{
+    io->result = io->done ? (long)io->done : result;
+    return IO_DONE;
+}

@@ -1,0 +1,194 @@
+/* A TCP or UDP socket of the program's. It starts cold, on the kernel; once hot it looks for a
+ * path; it can retreat at any time, and is then cold again unless it was pinned. This header has
+ * what both kinds share, and `struct sock_ops` is what each kind supplies. */
+#pragma once
+
+#include "path/path.h"
+#include "sock/io.h"
+#include "sock/table.h"
+
+/* One direction. */
+struct side {
+    struct biased lock;
+    uint32_t in_kernel; /* threads inside a real call */
+    bool started;       /* on its path */
+};
+
+/* What an epoll set keeps for a member. The calls are made under table_lock. */
+struct watcher {
+    /* These two bracket any change to the socket's flows. */
+    void (*before_change)(struct watcher *watcher);
+    void (*after_change)(struct watcher *watcher);
+    /* The socket is pinned or closed: brings the real set up to date and clears sock->watcher. */
+    void (*drop)(struct watcher *watcher);
+    int fd; /* the number that it was registered by */
+};
+
+struct sock {
+    struct stats_socket stats;
+    struct file file;
+    const struct sock_ops *ops;
+    struct watcher *watcher;
+    uint32_t heat, threshold; /* messages since it became cold, and how many make it hot */
+    uint32_t sleepers;        /* threads that armed it; under the receiving lock */
+    uint8_t pinned;           /* enum reason: why it never leaves the kernel again */
+    uint8_t leaving;          /* enum reason: why it is retreating */
+    uint8_t failures;         /* each makes the next promotion come later */
+    bool hot;                 /* it has flows, open or not, and so needs the service thread */
+    bool promoted;            /* waits must ask ops->ready */
+    bool nonblocking;         /* known while it is hot */
+    bool accepted;
+
+    /* For the kind's own use; zero in a new socket. */
+    _Alignas(8) char state[64];
+
+    /* These outlive the socket, since a thread with a stale pointer may still use them. */
+    struct side send, receive;
+    uint32_t serial; /* grows when the socket is freed */
+    bool attended;   /* on the service thread's list */
+    struct sock *next_attended;
+    void *pool_link;
+};
+
+struct sock_ops {
+    /* With no lock. None blocks before io->may_sleep, unless the socket is not promoted. */
+    enum io_status (*send)(struct sock *sock, struct io *io);
+    enum io_status (*receive)(struct sock *sock, struct io *io);
+
+    /* Under the receiving lock, on a promoted socket. */
+    /* Those of `events` that hold without the kernel, POLLERR, and READY_ASK_KERNEL. `edges` may
+     * be NULL. */
+    unsigned (*ready)(struct sock *sock, unsigned events, struct edges *edges);
+    /* With a plan, a thread is about to sleep in the kernel; with NULL, the last one has woken. */
+    void (*arm)(struct sock *sock, struct sleep_plan *plan);
+    /* With `visit`, starts its bells and shows it each one; with NULL, stops them. Returns false if
+     * some of its data rings none: an epoll set then polls the socket, and arms it for each sleep.
+     */
+    bool (*bells)(struct sock *sock, void (*visit)(struct watcher *, struct bell_pull));
+
+    /* Inside sock_change_begin(). */
+    /* Starts looking for paths. Returns REASON_NONE if it is now hot. */
+    enum reason (*promote)(struct sock *sock, int fd);
+    /* One step towards the kernel. With RETREAT_DONE it has no flow left. */
+    enum retreat_result (*retreat)(struct sock *sock, int fd);
+    /* After RETREAT_STRANDED: code that we cannot see may read the socket, or `surely` will. */
+    void (*abandon)(struct sock *sock, int fd, bool surely);
+    /* First use or close in a fork child, hot or not. If hot, only a retreat or close follows. */
+    void (*inherit)(struct sock *sock);
+    /* The last descriptor is closing, hot or not; `fd` is -1 if it is already gone, or was never
+     * used in this process. */
+    void (*close)(struct sock *sock, int fd);
+
+    /* Under table_lock, on a hot socket, mostly on the service thread. Returns whether it wants
+     * the next tick too. */
+    bool (*tick)(struct sock *sock, uint64_t now);
+    /* With no lock: the program waits for its promotion. Returns whether that has come. */
+    bool (*start)(struct sock *sock, int fd);
+
+    /* With no lock. Each makes the real call if need be, and returns a result or -errno. */
+    long (*set_option)(struct sock *sock, int fd, int level, int name, const void *value,
+                       socklen_t size);
+    long (*get_option)(struct sock *sock, int fd, int level, int name, void *value,
+                       socklen_t *size);
+    long (*unread)(struct sock *sock, int fd); /* FIONREAD */
+    long (*bind)(struct sock *sock, int fd, const struct sockaddr *name, socklen_t size);
+    long (*connect)(struct sock *sock, int fd, const struct sockaddr *name, socklen_t size);
+    long (*shutdown)(struct sock *sock, int fd, int how);
+};
+
+extern const struct sock_ops stream_ops;
+
+/* How many sockets a wait has to look at: those promoted, here or before a fork. */
+extern uint32_t sock_promoted_count;
+
+/* Enters a new kernel socket in the table. */
+struct sock *sock_create(int fd, enum stats_kind kind, const struct sock_ops *ops);
+
+/* The socket as the table has it; it may be inherited and not yet touched. */
+static ALWAYS_INLINE struct sock *sock_find(int fd)
+{
+    struct file *file = table_get(fd);
+    return file && file->kind == FILE_SOCK ? container_of(file, struct sock, file) : NULL;
+}
+
+/* Tells the other processes that have the socket, and waits for their retreat. */
+void sock_touch(struct sock *sock, int fd);
+
+/* The socket, ready for use by this process. The caller holds no lock. */
+static ALWAYS_INLINE struct sock *sock_use(int fd)
+{
+    struct sock *sock = sock_find(fd);
+    if (sock && unlikely(load_acquire(&sock->file.epoch) != stats.generation))
+        sock_touch(sock, fd);
+    return sock;
+}
+
+static inline bool sock_is_shared(const struct sock *sock)
+{
+    return sock->file.share && load_acquire(&sock->file.share->users) > 1;
+}
+
+static ALWAYS_INLINE void sock_lock(struct sock *sock, bool sending)
+{
+    if (sending)
+        biased_take(&sock->send.lock, HOLD_SEND);
+    else
+        biased_take(&sock->receive.lock, HOLD_RECEIVE);
+}
+
+static ALWAYS_INLINE void sock_unlock(struct sock *sock, bool sending)
+{
+    if (sending)
+        biased_release(&sock->send.lock, HOLD_SEND);
+    else
+        biased_release(&sock->receive.lock, HOLD_RECEIVE);
+}
+
+/* Under table_lock: takes its epoll set's lock and both of its own. Flows, `hot` and `promoted`
+ * change only in between. */
+void sock_change_begin(struct sock *sock);
+void sock_change_end(struct sock *sock);
+
+/* Inside a change. SHUNT_PATH_KERNEL clears `promoted`. */
+void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason);
+
+/* Inside a change: it has no flow left. */
+void sock_cool(struct sock *sock, enum reason reason);
+
+/* Under the receiving lock. Look at the socket again between arming it and sleeping. */
+void sock_arm(struct sock *sock, struct sleep_plan *plan);
+void sock_disarm(struct sock *sock);
+
+/* After arming, and before that last look. */
+void sleep_plan_settle(const struct sleep_plan *plan);
+
+/* Makes io_kernel() with the side's lock released. Returns false, with the lock held all the same,
+ * if the socket was closed meanwhile. */
+bool sock_call_kernel(struct sock *sock, struct io *io, long *result);
+
+/* Under the side's lock: counts a finished call. */
+void sock_count(struct sock *sock, const struct io *io);
+
+/* With no lock. */
+
+/* Looks for a path if the socket is cold, and waits up to `wait_ns` for one. */
+bool sock_promote(struct sock *sock, int fd, uint64_t wait_ns);
+
+/* After each call on a cold socket: promotes it once it is hot. */
+void sock_warm(struct sock *sock, int fd, size_t bytes);
+
+/* Goes back to the kernel, waiting a bounded time for the peer's part. */
+enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason);
+
+/* The same, for good. */
+enum retreat_result sock_pin(struct sock *sock, int fd, enum reason reason);
+
+/* Safe anywhere: asks for ops->tick now, or at the next tick. */
+void sock_attend_now(struct sock *sock);
+void sock_attend_later(struct sock *sock);
+
+/* Under table_lock, in ops->tick: starts a retreat, which later ticks finish. */
+void sock_leave(struct sock *sock, enum reason reason);
+
+/* The process is exiting: hands the kernel what is still on its way. */
+void sock_exit(void);

@@ -1,0 +1,79 @@
+/* The descriptor table: which of the program's descriptors are sockets or epoll sets that the
+ * library saw being made. Lookups take no lock; files come from pools, so a stale pointer is safe
+ * to follow and is checked again under the file's own lock. */
+#pragma once
+
+#include "proc/lock.h"
+
+/* What the processes that have a file in common, by fork, know of each other. */
+struct share {
+    uint32_t users; /* processes that have used it since, and not closed it */
+    int32_t pid;    /* the one that has it promoted, or 0 */
+    int32_t wake_tid;
+};
+
+enum file_kind {
+    FILE_SOCK = 1,
+    FILE_SET,
+};
+
+struct file {
+    const struct file_ops *ops;
+    struct share *share; /* NULL until the process forks */
+    struct share_block *share_block;
+    uint32_t descriptors;
+    uint32_t epoch; /* unless it is stats.generation, a fork has come since it was last used */
+    enum file_kind kind;
+};
+
+struct file_ops {
+    /* Under table_lock, before fork. Returns whether the file counts as in use. */
+    bool (*before_fork)(struct file *file);
+    /* With no lock, while `fd` is still open; it may wait. */
+    void (*before_close)(struct file *file, int fd);
+    /* Under table_lock, once `fd` has left the table; `open` if it still names the file. Frees the
+     * file with its last descriptor. */
+    void (*closed)(struct file *file, int fd, bool open);
+    /* With no lock: code that we cannot see gets the file. `cause` is an enum reason. */
+    void (*hand_over)(struct file *file, int fd, int cause);
+};
+
+/* Guards the table and every change to a file's structure. */
+extern struct lock table_lock;
+
+#define TABLE_LEAF 1024
+#define TABLE_SIZE (TABLE_LEAF * TABLE_LEAF)
+
+extern struct file *table_first[TABLE_LEAF];
+extern struct file **table_leaves[TABLE_LEAF];
+
+/* One more than the highest descriptor ever entered. */
+extern int table_end;
+
+static ALWAYS_INLINE struct file *table_get(int fd)
+{
+    if (likely((unsigned)fd < TABLE_LEAF))
+        return load_acquire(&table_first[fd]);
+    if ((unsigned)fd >= TABLE_SIZE)
+        return NULL;
+    struct file **leaf = load_acquire(&table_leaves[fd / TABLE_LEAF]);
+    return leaf ? load_acquire(&leaf[fd % TABLE_LEAF]) : NULL;
+}
+
+/* Under table_lock. The slot is empty. */
+bool table_put(int fd, struct file *file);
+
+/* `fd` is about to be closed or replaced. */
+void table_close(int fd);
+void table_close_range(unsigned first, unsigned last);
+
+/* The kernel has just given out `fd`, so any entry for it was closed behind our back. */
+void table_forget(int fd);
+
+/* `copy` has just been made from `fd`. */
+void table_dup(int fd, int copy);
+
+void table_hand_over(int fd, int cause);
+
+/* Hands over every file that survives exec, or with `all` every file. */
+void table_hand_over_all(bool all);
