@@ -1,0 +1,36 @@
+#include "proto/datagram_log.h"
+
+/* Keeps every difference of two charges well inside an int32_t. */
+#define LIMIT_MOST (UINT32_C(1) << 30)
+
+void log_writer_init(struct log_writer *writer, char *log, uint32_t start, uint32_t limit)
+{
+    *writer = (struct log_writer){
+        .log = log,
+        .tail.offset = start,
+        .start = start,
+        .lap_limit = (uint32_t)min_u64(max_u64(limit, 1), LIMIT_MOST),
+    };
+}
+
+void log_forget_bounds(struct log_writer *writer)
+{
+    writer->free_end = LOG_SIZE;
+    writer->charge_end = writer->tail.charge + LIMIT_MOST;
+    writer->may_wrap = true;
+}
+
+void log_bound(struct log_writer *writer, union log_cursor member, uint32_t limit)
+{
+    uint32_t backlog = writer->tail.charge - member.charge;
+    uint32_t room = backlog < limit ? limit - backlog : 0;
+
+    if (room < writer->charge_end - writer->tail.charge)
+        writer->charge_end = writer->tail.charge + room;
+    if (member.offset > writer->tail.offset) { /* it is still on the lap before */
+        writer->free_end = (uint32_t)min_u64(writer->free_end, member.offset);
+        writer->may_wrap = false;
+    } else if (member.offset == writer->start) {
+        writer->may_wrap = false;
+    }
+}

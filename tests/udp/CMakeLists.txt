@@ -1,0 +1,1 @@
+shunt_unit_test(datagram_log log_test.c)
