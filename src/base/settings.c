@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/interfaces.h"
 #include "shunt.h"
 
 #define PREFIX "SHUNT_"
@@ -43,6 +44,22 @@ static bool parse_profile(struct text value)
 static bool parse_paths(struct text value)
 {
     return paths_parse(value, &settings.paths);
+}
+
+static bool parse_wire(struct text value)
+{
+    struct interface_choice interfaces[INTERFACES_MAX];
+
+    if (value.size)
+        settings.paths |= 1U << SHUNT_PATH_WIRE;
+    return (!value.size || interfaces_parse(value, interfaces) > 0) &&
+           text_copy(value, settings.wire, sizeof settings.wire);
+}
+
+static bool parse_keeper(struct text value)
+{
+    return (!value.size || value.size == sizeof settings.keeper - 1) &&
+           text_copy(value, settings.keeper, sizeof settings.keeper);
 }
 
 static bool parse_spin(struct text value)
@@ -100,6 +117,11 @@ const struct setting setting_table[] = {
      parse_profile},
     {"paths", "SHUNT_PATHS", "LIST", "local", "kernel, or any of local, wire and rdma with commas",
      "The paths that sockets may be promoted to.", parse_paths},
+    {"wire", "SHUNT_WIRE", "IFACE[:dedicated][,...]", "",
+     "up to 8 different interfaces, as in eth1,eth2:dedicated",
+     "Add the wire path on these interfaces. It needs shunt run, and privileges.", parse_wire},
+    {"keeper", "SHUNT_KEEPER", "TICKET", "", "the value that shunt run gave it",
+     "How programs reach the keeper of wire and rdma. shunt run sets it.", parse_keeper},
     {"spin", "SHUNT_SPIN", "MICROSECONDS", "profile", "0 to 1000000000, forever or profile",
      "The longest spin before a wait sleeps. The profiles give 100, forever and 0.", parse_spin},
     {"promote-after", "SHUNT_PROMOTE_AFTER", "MESSAGES", "128", "0 to 1000000000",

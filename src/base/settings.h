@@ -19,6 +19,8 @@ struct settings {
     unsigned paths;         /* a bit for each allowed enum shunt_path; 0 leaves all on the kernel */
     uint64_t spin_ns;       /* the longest spin, with the profile applied; may be FOREVER */
     uint32_t promote_after; /* messages; 0 means at once */
+    char wire[256];         /* for interfaces_parse(); empty if there are none */
+    char keeper[81];        /* a struct keeper_ticket; empty if there is no keeper */
     enum log_level log_level;
     char log_file[PATH_MAX];
 };

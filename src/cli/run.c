@@ -5,6 +5,7 @@
 
 #include "base/settings.h"
 #include "cli/command.h"
+#include "cli/keeper.h"
 #include "cli/preload.h"
 
 /* The shell's statuses. */
@@ -20,6 +21,7 @@ static int run(int count, char **program)
     if (obstacle)
         complain("%s %s, so Shunt cannot reach it and its sockets stay on the kernel", program[0],
                  obstacle);
+    keeper_start();
     preload_library();
 
     execvp(program[0], program);
