@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/interfaces.h"
+#include "base/vma.h"
 #include "shunt.h"
 
 #define PREFIX "SHUNT_"
@@ -86,6 +87,28 @@ static bool parse_promote_after(struct text value)
     return good;
 }
 
+static bool parse_switch(struct text value, bool *out)
+{
+    *out = text_find(value, "on 1 yes true") >= 0;
+    return *out || text_find(value, "off 0 no false") >= 0;
+}
+
+/* rules_load() reads the file. */
+static bool parse_rules(struct text value)
+{
+    return value.size < PATH_MAX;
+}
+
+static bool parse_opt_in(struct text value)
+{
+    return parse_switch(value, &settings.opt_in);
+}
+
+static bool parse_application_id(struct text value)
+{
+    return text_copy(value, settings.application_id, sizeof settings.application_id);
+}
+
 static bool parse_log_level(struct text value)
 {
     int level = text_find(value, "off error warn info debug");
@@ -126,6 +149,12 @@ const struct setting setting_table[] = {
      "The longest spin before a wait sleeps. The profiles give 100, forever and 0.", parse_spin},
     {"promote-after", "SHUNT_PROMOTE_AFTER", "MESSAGES", "128", "0 to 1000000000",
      "How many messages make a socket hot. 0 promotes at once, for tests.", parse_promote_after},
+    {"rules", "SHUNT_RULES", "FILE", "", "a path of under 4096 bytes",
+     "A file of rules that choose paths, read in place of /etc/shunt.conf.", parse_rules},
+    {"opt-in", "SHUNT_OPT_IN", NULL, "off", "on or off",
+     "Keep a socket on the kernel unless a rule gives it a fast path.", parse_opt_in},
+    {"application-id", "SHUNT_APPLICATION_ID", "ID", "", "a name of under 64 bytes",
+     "Picks among the application-id groups of the rule files.", parse_application_id},
     {"log-level", "SHUNT_LOG_LEVEL", "LEVEL", "off", "off, error, warn, info or debug",
      "How much the library says.", parse_log_level},
     {"log-file", "SHUNT_LOG_FILE", "FILE", "", "a path of under 4096 bytes",
@@ -144,13 +173,10 @@ const struct setting *setting_named(const char *name)
     return setting->name ? setting : NULL;
 }
 
-bool setting_choose(const struct setting *setting, struct text value, const char *origin)
+bool settings_refuse(const char *variable, struct text value, const char *valid)
 {
-    setting_choices[setting - setting_table] = (struct setting_choice){value, origin};
-    if (setting->parse(value))
-        return true;
-    log_notice("%s cannot be \"%.*s\": use %s", origin, (int)min_u64(value.size, 80), value.at,
-               setting->valid);
+    log_notice("%s cannot be \"%.*s\": use %s", variable, (int)min_u64(value.size, 80), value.at,
+               valid);
     return false;
 }
 
@@ -161,9 +187,9 @@ static char **trusted_environment(void)
     return environ && !getauxval(AT_SECURE) ? environ : none;
 }
 
-static bool is_ours(const char *entry)
+static bool begins(const char *entry, const char *prefix)
 {
-    return entry[0] == PREFIX[0] && strncmp(entry, PREFIX, strlen(PREFIX)) == 0;
+    return entry[0] == prefix[0] && strncmp(entry, prefix, strlen(prefix)) == 0;
 }
 
 /* Finds the row of "NAME=value", and leaves the value in `entry`. */
@@ -179,9 +205,11 @@ static const struct setting *setting_of(struct text *entry)
 bool settings_read(void)
 {
     struct setting_choice given[COUNT_OF(setting_table)] = {0};
+    bool has_vma = false;
 
     for (char **entry = trusted_environment(); *entry; entry++) {
-        if (!is_ours(*entry))
+        has_vma |= begins(*entry, VMA_PREFIX);
+        if (!begins(*entry, PREFIX))
             continue;
         struct text value = text_of(*entry);
         const struct setting *setting = setting_of(&value);
@@ -190,12 +218,14 @@ bool settings_read(void)
             given[setting - setting_table] = (struct setting_choice){value, setting->variable};
     }
 
-    bool good = true;
+    bool good = !has_vma || vma_read(given);
     for (const struct setting *setting = setting_table; setting->name; setting++) {
         struct setting_choice choice = given[setting - setting_table];
         if (!choice.origin || !good)
             choice = (struct setting_choice){text_of(setting->preset), NULL};
-        good &= setting_choose(setting, choice.value, choice.origin);
+        setting_choices[setting - setting_table] = choice;
+        if (!setting->parse(choice.value))
+            good = settings_refuse(choice.origin, choice.value, setting->valid);
     }
     return good;
 }
@@ -203,7 +233,7 @@ bool settings_read(void)
 void settings_warn_of_unknown(void)
 {
     for (char **entry = trusted_environment(); *entry; entry++) {
-        if (!is_ours(*entry))
+        if (!begins(*entry, PREFIX))
             continue;
         struct text text = text_of(*entry);
         if (!setting_of(&text))

@@ -21,6 +21,8 @@ struct settings {
     uint32_t promote_after; /* messages; 0 means at once */
     char wire[256];         /* for interfaces_parse(); empty if there are none */
     char keeper[81];        /* a struct keeper_ticket; empty if there is no keeper */
+    bool opt_in;            /* a socket that no rule matches stays on the kernel */
+    char application_id[64];
     enum log_level log_level;
     char log_file[PATH_MAX];
 };
@@ -49,11 +51,10 @@ extern struct setting_choice {
 
 const struct setting *setting_named(const char *name);
 
-/* Gives a row its value, or says what is wrong with it and returns false. */
-bool setting_choose(const struct setting *setting, struct text value, const char *origin);
+/* Says that a variable has a bad value, and returns false. */
+bool settings_refuse(const char *variable, struct text value, const char *valid);
 
-/* Reads the environment, without allocating. Says what is wrong and returns false for a bad value.
- */
+/* Reads the environment, without allocating. Returns false once it has refused a value. */
 bool settings_read(void);
 
 void settings_warn_of_unknown(void);

@@ -50,6 +50,17 @@ void complain(const char *pattern, ...)
     free(text);
 }
 
+void print_safely(const char *pattern, ...)
+{
+    va_list list;
+    va_start(list, pattern);
+    char *text = format_list(pattern, list);
+    va_end(list);
+    log_defuse(text, strlen(text));
+    fputs(text, stdout);
+    free(text);
+}
+
 void print_wrapped(const char *text, int indent)
 {
     struct text rest = text_of(text);

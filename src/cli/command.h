@@ -39,5 +39,8 @@ void *must(void *pointer);
 /* A new string. */
 char *format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* printf() for other people's text: control characters, newlines too, become question marks. */
+void print_safely(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 /* Prints `text` from column `indent`, where the cursor is, in lines that fit 80 columns. */
 void print_wrapped(const char *text, int indent);

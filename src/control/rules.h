@@ -1,15 +1,21 @@
 /* The rule engine: which paths a socket may take, by program, role, address and port. */
 #pragma once
 
-#include "base/address.h"
+#include "control/rule_parser.h"
 
-enum role {
-    ROLE_TCP_SERVER = 1 << 0, /* accepted */
-    ROLE_TCP_CLIENT = 1 << 1,
-    ROLE_UDP_RECEIVER = 1 << 2, /* for multicast, `local` is the group */
-    ROLE_UDP_SENDER = 1 << 3,
-    ROLE_UDP_CONNECT = 1 << 4, /* added to either UDP role when the socket is connected */
+/* The files are read in this order, and the first rule that matches wins. */
+struct rule_source {
+    const char *variable, *usual_place;
 };
+
+#define RULE_SOURCE_COUNT 3
+extern const struct rule_source rule_sources[RULE_SOURCE_COUNT];
+
+/* Takes every file that is named, or lies in its usual place, through the reader. */
+void rules_read(struct rule_reader *reader);
+
+/* Keeps the rules for this program. An error warns once and clears settings.paths. */
+void rules_load(void);
 
 /* The part of settings.paths that the rules allow. `roles` is a set of enum role: a stream of
  * unknown origin has both. An address that is not known is all zero. It takes no lock. */
