@@ -1,0 +1,10 @@
+set(script ${CMAKE_CURRENT_SOURCE_DIR}/programs.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
+file(STRINGS ${script} scenes REGEX "^def scene_")
+list(TRANSFORM scenes REPLACE "^def scene_([a-z_]+).*" "\\1")
+
+# Each scene checks its own output, so its run on the kernel only tests the scene.
+foreach(scene ${scenes})
+    add_test(NAME programs.${scene}.kernel COMMAND ${script} ${scene})
+    set_tests_properties(programs.${scene}.kernel PROPERTIES LABELS "outside;long" TIMEOUT 600)
+endforeach()
