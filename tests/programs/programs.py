@@ -125,7 +125,7 @@ def scene_haproxy_splice(stage):
 def scene_postgres(stage):
     servers.postgres(stage, PORT)
     pgbench, psql = map(servers.postgres_program, ("pgbench", "psql"))
-    login = ("-h", HOST, "-p", PORT, "-U", "postgres")
+    login = ("-h", HOST, "-p", PORT, "-U", "postgres", "postgres")
     stage.run(pgbench, *login, "-i", "-q")
     assert b"processed: 1500/1500" in stage.run(pgbench, *login, "-c", 3, "-j", 2, "-t", 500)
     sums = stage.run(psql, *login, "-XAt", "-c", "select sum(abalance) from pgbench_accounts",
