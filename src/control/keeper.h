@@ -23,8 +23,8 @@ _Static_assert(sizeof settings.keeper == sizeof(struct keeper_ticket) + 1, "it h
 
 enum keeper_service_id {
     KEEPER_HELLO,
+    KEEPER_WIRE_STREAM, /* before the taps go: a stray segment would reset a socket in repair */
     KEEPER_WIRE,
-    KEEPER_WIRE_STREAM,
     KEEPER_RDMA,
     KEEPER_SERVICES,
 };

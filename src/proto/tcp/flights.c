@@ -84,7 +84,8 @@ void flights_drop_before(struct tcp *tcp, uint64_t position)
 {
     struct tcp_sender *send = &tcp->send;
 
-    flights_each (flight, tcp) {
+    flights_each(flight, tcp)
+    {
         uint32_t size = (uint32_t)(min_u64(position, flight_end(flight)) - flight->start);
         send->sacked -= flight->sacked * size;
         send->lost -= flight->lost * size;
@@ -101,7 +102,8 @@ void flights_join_sacked(struct tcp *tcp)
 {
     uint32_t kept = tcp->send.first;
 
-    flights_each (flight, tcp) {
+    flights_each(flight, tcp)
+    {
         if (kept > tcp->send.first && flight->sacked && tcp->flights[kept - 1].sacked)
             tcp->flights[kept - 1].size += flight->size;
         else

@@ -90,8 +90,7 @@ static void undo(struct tcp *tcp)
     tcp->cubic.threshold = (uint32_t)max_u64(tcp->cubic.threshold, recovery->undo_threshold);
     tcp->cubic.epoch = 0;
     recovery->undo_start = recovery->end = 0;
-    flights_each (flight, tcp)
-        flights_mark(tcp, flight, flight->sacked, false);
+    flights_each(flight, tcp) flights_mark(tcp, flight, flight->sacked, false);
 }
 
 static void take_duplicate(struct tcp *tcp, uint64_t start, uint64_t end)
@@ -174,7 +173,8 @@ void recovery_detect_loss(struct tcp *tcp, uint64_t now)
     const struct tcp_recovery *recovery = &tcp->recovery;
     uint64_t patience = recovery->newest_rtt + reorder_window(tcp), next = FOREVER;
 
-    flights_each (flight, tcp) {
+    flights_each(flight, tcp)
+    {
         if (flight->sacked || flight->lost ||
             !sent_before_newest(recovery, flight->sent_at, flight_end(flight)))
             continue;
@@ -253,7 +253,8 @@ void recovery_ack(struct tcp *tcp, const struct segment *segment, uint64_t ack, 
     bool advanced = ack > send->queue.head;
 
     if (advanced) {
-        flights_each (flight, tcp) {
+        flights_each(flight, tcp)
+        {
             if (flight->start >= ack)
                 break;
             if (!flight->sacked)

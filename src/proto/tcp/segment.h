@@ -1,10 +1,8 @@
 /* A TCP header and its options, in host order. */
 #pragma once
 
-#include "base/base.h"
+#include "proto/packet.h"
 
-#define TCP_HEADER_MIN 20
-#define TCP_HEADER_MAX 60
 #define TCP_STAMP_SIZE 12
 #define TCP_SACKS_MAX 4
 

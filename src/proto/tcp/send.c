@@ -137,7 +137,8 @@ static bool resend_lost(const struct output *out)
     /* Into a window that has shrunk to nothing, the first byte goes as a probe. */
     uint64_t edge = max_u64(tcp->send.edge, tcp->send.queue.head + 1);
 
-    flights_each (flight, tcp) {
+    flights_each(flight, tcp)
+    {
         if (flight->start >= edge)
             break;
         if (flight->lost)
