@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/settings.h"
 
 #define FLAGS_MOST 32
@@ -23,7 +24,7 @@ void *must(void *pointer)
     return pointer;
 }
 
-static __attribute__((format(printf, 1, 0))) char *format_list(const char *pattern, va_list list)
+char *format_list(const char *pattern, va_list list)
 {
     char *text;
     return must(vasprintf(&text, pattern, list) < 0 ? NULL : text);
@@ -125,10 +126,25 @@ static void list_flags(const struct command *command, struct flag *out)
     *out = (struct flag){"help", 'h', NULL, "Show this help."};
 }
 
+void refuse_flag(const char *name, const char *value, const char *valid)
+{
+    fail(EXIT_USAGE, "--%s cannot be \"%.80s\": use %s", name, value, valid);
+}
+
+uint64_t interval_flag(const char *value)
+{
+    char *end;
+    double seconds = strtod(value, &end);
+
+    if (*end || !(seconds >= 0.01 && seconds <= 86400))
+        refuse_flag("interval", value, "0.01 to 86400 seconds");
+    return (uint64_t)(seconds * SECOND);
+}
+
 static void take_setting(const struct setting *setting, const char *value)
 {
     if (!setting->parse(text_trim(text_of(value))))
-        fail(EXIT_USAGE, "--%s cannot be \"%.80s\": use %s", setting->name, value, setting->valid);
+        refuse_flag(setting->name, value, setting->valid);
     setenv(setting->variable, value, true);
     flag_given[setting - setting_table] = true;
 }

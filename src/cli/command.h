@@ -1,6 +1,9 @@
 /* The commands of `shunt`. Each is a struct command in a file of its own, listed in main.c. */
 #pragma once
 
+#include <stdarg.h>
+#include <stdlib.h>
+
 #include "base/base.h"
 
 #define EXIT_USAGE 2
@@ -20,16 +23,23 @@ struct command {
     int (*run)(int count, char **operands);
 };
 
+extern const struct command stat_command, top_command, metrics_command, off_command, on_command;
+extern const struct command doctor_command;
 extern const struct command run_command, config_command;
 
 /* Handles the flags, --help too, and returns the place of the first operand. */
 int command_read_flags(const struct command *command, int argc, char **argv);
 
+_Noreturn void refuse_flag(const char *name, const char *value, const char *valid);
+
+/* The value of --interval, in nanoseconds. */
+uint64_t interval_flag(const char *value);
+
 /* Whether a setting's value came from a flag. */
 bool command_has_flag_for(const char *setting);
 
 /* Prints "shunt: ..." on standard error. */
-void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void complain(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
 
 #define fail(status, ...) (complain(__VA_ARGS__), exit(status))
 
@@ -37,10 +47,11 @@ void complain(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *must(void *pointer);
 
 /* A new string. */
-char *format(const char *format, ...) __attribute__((format(printf, 1, 2)));
+char *format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
+char *format_list(const char *pattern, va_list list) __attribute__((format(printf, 1, 0)));
 
 /* printf() for other people's text: control characters, newlines too, become question marks. */
-void print_safely(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void print_safely(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
 
 /* Prints `text` from column `indent`, where the cursor is, in lines that fit 80 columns. */
 void print_wrapped(const char *text, int indent);

@@ -25,6 +25,12 @@ enum stats_kind {
     STATS_UDP,
 };
 
+/* A multicast group that a socket has joined. The kernel tells only the socket's holder. */
+struct stats_group {
+    struct in6_addr ip;
+    struct stats_group *next;
+};
+
 /* A cold socket's addresses are left zero: the reader has them from the kernel, by `fd`. */
 struct stats_socket {
     OWN_LINE struct stats_direction sent;
@@ -39,6 +45,7 @@ struct stats_socket {
     uint8_t path;   /* enum shunt_path */
     uint8_t reason; /* enum reason */
     struct address local, peer;
+    struct stats_group *groups;
 };
 
 struct stats_thread {
@@ -63,7 +70,7 @@ struct stats_process {
     const uint64_t *private_bytes;
     uint64_t shared_bytes;
     struct stats_direction closed_sent, closed_received; /* sums over closed sockets */
-    uint64_t promotions, retreats;
+    uint64_t closed_drops, promotions, retreats;
     uint32_t verdict; /* enum verdict */
     char verdict_cause[160];
 
@@ -76,3 +83,17 @@ struct stats_process {
 #define RENDEZVOUS_SIGNAL 32
 
 extern struct stats_process stats;
+
+static inline void stats_add(struct stats_direction *sum, const struct stats_direction *more)
+{
+    uint64_t *to = (uint64_t *)sum;
+    for (size_t i = 0; i < sizeof *sum / sizeof *to; i++)
+        to[i] += ((const uint64_t *)more)[i];
+}
+
+static inline struct stats_count stats_total(const struct stats_direction *both)
+{
+    const struct stats_count *fast = &both->fast, *kernel = &both->kernel;
+    return (struct stats_count){fast->bytes + kernel->bytes, fast->messages + kernel->messages,
+                                fast->eagains + kernel->eagains, fast->errors + kernel->errors};
+}

@@ -1,0 +1,146 @@
+/* Which paths this machine and user can have. A path works if all of its rows in `needs` pass. */
+#include <fcntl.h>
+#include <linux/netlink.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/address.h"
+#include "base/reason.h"
+#include "base/settings.h"
+#include "cli/command.h"
+#include "cli/config.h"
+#include "cli/doctor.h"
+#include "cli/preload.h"
+#include "shunt.h"
+
+#define TRIAL_MS 5000
+
+struct need {
+    enum shunt_path path;
+    const char *what;
+    bool (*is_met)(void);
+    const char *fix;
+};
+
+static bool could_open(int fd)
+{
+    return fd >= 0 && close(fd) == 0;
+}
+
+static bool has_file(const char *name)
+{
+    char *path = preload_find(name);
+    bool found = path != NULL;
+    free(path);
+    return found;
+}
+
+static bool has_library(void)
+{
+    return has_file("libshunt.so");
+}
+
+static bool has_good_settings(void)
+{
+    return settings_read() && config_check_rules();
+}
+
+static bool has_memfd(void)
+{
+    return could_open(memfd_create("shunt", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+}
+
+static bool has_sock_diag(void)
+{
+    return could_open(socket(AF_NETLINK, SOCK_RAW, NETLINK_SOCK_DIAG));
+}
+
+static bool has_unix_sockets(void)
+{
+    return could_open(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+}
+
+static int trial_fails(const char *cause)
+{
+    complain("the trial connection stayed on the kernel: %s", cause);
+    return EXIT_FAILURE;
+}
+
+int doctor_trial(void)
+{
+    struct sockaddr_in name = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof name;
+    int listener = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0),
+        server;
+    struct shunt_info info;
+
+    if (!shunt_present())
+        return trial_fails("the library is not loaded");
+    if (bind(listener, &name, size) < 0 || listen(listener, 1) < 0 ||
+        getsockname(listener, &name, &size) < 0 || connect(client, &name, size) < 0 ||
+        (server = accept(listener, NULL, NULL)) < 0)
+        fail(EXIT_FAILURE, "cannot connect over loopback: %m");
+    shunt_promote(server, 0);
+    if (shunt_promote(client, TRIAL_MS) == 0 && shunt_promote(server, TRIAL_MS) == 0)
+        return EXIT_SUCCESS;
+    for (int reason = 0; reason < REASON_COUNT && shunt_info(client, &info) == 0; reason++)
+        if (!strcmp(info.reason, reason_texts[reason].name))
+            return trial_fails(reason_texts[reason].cause);
+    return trial_fails("the library does not know it");
+}
+
+static bool passes_trial(void)
+{
+    int status = 1;
+
+    fflush(stdout);
+    pid_t child = fork();
+    if (child == 0) {
+        preload_library();
+        execl("/proc/self/exe", "shunt", "doctor", "--trial", NULL);
+        _exit(EXIT_FAILURE);
+    }
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+/* A path's rows stand together. Those after one that fails are not tried. */
+static const struct need needs[] = {
+    {SHUNT_PATH_LOCAL, "libshunt.so is installed", has_library, "run make, or install Shunt again"},
+    {SHUNT_PATH_LOCAL, "the settings and rules are good", has_good_settings,
+     "correct what is named above"},
+    {SHUNT_PATH_LOCAL, "memfd_create is allowed", has_memfd,
+     "allow it in the sandbox's system-call filter"},
+    {SHUNT_PATH_LOCAL, "Unix sockets are allowed", has_unix_sockets,
+     "allow AF_UNIX (systemd: RestrictAddressFamilies)"},
+    {SHUNT_PATH_LOCAL, "sock_diag is allowed", has_sock_diag,
+     "allow AF_NETLINK (systemd: RestrictAddressFamilies), and load tcp_diag and udp_diag"},
+    {SHUNT_PATH_LOCAL, "a trial connection is promoted", passes_trial,
+     "bring loopback up, load tcp_diag, and see that --paths and the rules allow local"},
+};
+
+bool doctor_machine(void)
+{
+    bool local_works = false;
+
+    for (const struct need *need = needs, *end = needs + COUNT_OF(needs); need < end;) {
+        enum shunt_path path = need->path;
+        bool works = true;
+
+        printf("%s\n", path_name(path));
+        for (; need < end && need->path == path; need++) {
+            if (!works)
+                continue;
+            works = need->is_met();
+            printf("  %-4s%s\n", works ? "ok" : "NO", need->what);
+            if (!works) {
+                printf("      fix: ");
+                print_wrapped(need->fix, 11);
+            }
+        }
+        printf("  The %s path %s.\n", path_name(path), works ? "works" : "is not available");
+        local_works |= works && path == SHUNT_PATH_LOCAL;
+    }
+    return local_works;
+}
