@@ -25,7 +25,7 @@ struct command {
 
 extern const struct command stat_command, top_command, metrics_command, off_command, on_command;
 extern const struct command doctor_command;
-extern const struct command run_command, config_command;
+extern const struct command run_command, bench_command, config_command;
 
 /* Handles the flags, --help too, and returns the place of the first operand. */
 int command_read_flags(const struct command *command, int argc, char **argv);

@@ -6,8 +6,8 @@
 #include "cli/command.h"
 
 static const struct command *const commands[] = {
-    &run_command, &stat_command, &top_command,    &metrics_command,
-    &off_command, &on_command,   &doctor_command, &config_command,
+    &run_command, &stat_command,   &top_command,   &metrics_command, &off_command,
+    &on_command,  &doctor_command, &bench_command, &config_command,
 };
 
 static void print_usage(FILE *out)
