@@ -39,7 +39,7 @@ void shell(const char *format, ...)
         FAIL("`%s` ended with status %d", command, status);
 }
 
-static bool is_asleep(pid_t tid)
+bool is_asleep(pid_t tid)
 {
     char text[512];
     snprintf(text, sizeof text, "/proc/%d/stat", tid);

@@ -41,13 +41,7 @@
 /* The call returns -1 with this errno. */
 #define CHECK_ERRNO(call, want) test_check_errno(__FILE__, __LINE__, #call, call, want)
 /* The call's result, which must not be negative. */
-#define OK(call)                      \
-    ({                                \
-        __auto_type result_ = (call); \
-        if (result_ < 0)              \
-            FAIL("%s: %m", #call);    \
-        result_;                      \
-    })
+#define OK(call) OK_AS(call, #call, TEST_JOIN(result_, __COUNTER__))
 #define WAIT_UNTIL(condition)                          \
     for (uint64_t began_ = clock_now(); !(condition);) \
     test_keep_waiting(__FILE__, __LINE__, #condition, began_)
@@ -60,10 +54,11 @@ __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
 /* IN_CHILD(pid) { ... } declares `pid` and runs the block in a forked child, which then exits. */
 #define IN_CHILD(pid)       \
     pid_t pid = OK(fork()); \
-    for (; (pid) == 0; _exit(0))
+    for (; (pid) == 0; (pid) = (_exit(0), 1))
 /* Waits for a child and returns its exit status, or 128 plus the signal that ended it. */
 int reap(pid_t pid);
-/* Waits until a thread or process sleeps in the kernel. */
+/* Whether a thread or process sleeps in the kernel. */
+bool is_asleep(pid_t tid);
 void await_asleep(pid_t tid);
 
 /* Moves the process into a new network namespace with loopback up; each case begins in one. */
@@ -95,6 +90,16 @@ static const char *const test_no_rows[1] = {NULL};
         test_add(&test);                                                                           \
     }                                                                                              \
     static void test_##id(__attribute__((unused)) const __typeof__((table)[0]) *row)
+
+#define TEST_JOIN(a, b) TEST_PASTE(a, b)
+#define TEST_PASTE(a, b) a##b
+#define OK_AS(call, text, result)    \
+    ({                               \
+        __auto_type result = (call); \
+        if (result < 0)              \
+            FAIL("%s: %m", text);    \
+        result;                      \
+    })
 
 #define CHECK_THAT(got, relation, want)                                                     \
     ({                                                                                      \

@@ -1,3 +1,14 @@
+add_executable(tcp_echo peer/echo.c)
+add_executable(tcp_echo_static peer/echo.c)
+target_link_options(tcp_echo_static PRIVATE -static)
+shunt_test_program(tcp_inline peer/inline.c)
+
 file(GLOB cases CONFIGURE_DEPENDS *.c)
 shunt_test_program(tcp_cases ${cases})
-shunt_test(tcp tcp_cases MODES kernel)
+add_dependencies(tcp_cases tcp_echo tcp_echo_static tcp_inline)
+target_compile_definitions(tcp_cases PRIVATE ECHO_PROGRAM="$<TARGET_FILE:tcp_echo>"
+                           ECHO_STATIC_PROGRAM="$<TARGET_FILE:tcp_echo_static>"
+                           INLINE_PROGRAM="$<TARGET_FILE:tcp_inline>")
+
+shunt_test(tcp tcp_cases MODES kernel ARGS --jobs 8 -long_*)
+shunt_test(tcp_long tcp_cases MODES kernel ARGS --timeout 500 long_* LABELS long)
