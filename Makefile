@@ -2,17 +2,25 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+PREFIX ?= /usr/local
 
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHUNT_LTO=ON $(CMAKE_FLAGS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 
-.PHONY: all tests test test-long test-sanitized lint clean
+.PHONY: all install package tests test test-long test-sanitized lint clean
 .NOTPARALLEL:
 
 all:
 	@scripts/install-packages.sh packages/build.txt
 	$(CONFIGURE) -DSHUNT_TESTS=OFF
 	cmake --build $(BUILD)
+
+install: all
+	DESTDIR="$(DESTDIR)" cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+package: all
+	@scripts/install-packages.sh packages/package.txt
+	packaging/make-deb.sh $(BUILD) .
 
 tests:
 	@scripts/install-packages.sh packages/build.txt packages/test-*.txt
