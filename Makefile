@@ -7,7 +7,7 @@ PREFIX ?= /usr/local
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHUNT_LTO=ON $(CMAKE_FLAGS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 
-.PHONY: all install package tests test test-long test-sanitized lint clean
+.PHONY: all install package tests test test-long test-sanitized test-aarch64 lint clean
 .NOTPARALLEL:
 
 all:
@@ -39,6 +39,14 @@ test-sanitized: BUILD = build-sanitized
 test-sanitized: CMAKE_FLAGS += -DCMAKE_C_COMPILER=clang -DSHUNT_SANITIZE=ON -DSHUNT_LTO=OFF
 test-sanitized: tests
 	$(CTEST) -LE 'long|outside'
+
+# Builds the library and the unit tests for aarch64, and runs those that start no other program.
+test-aarch64: BUILD = build-aarch64
+test-aarch64:
+	@scripts/install-packages.sh packages/build.txt packages/aarch64.txt
+	$(CONFIGURE) -DSHUNT_TESTS=ON --toolchain scripts/aarch64.cmake
+	cmake --build $(BUILD) --target libshunt unit_tests
+	$(CTEST) -L unit -E keeper
 
 lint: tests
 	@scripts/install-packages.sh packages/lint.txt

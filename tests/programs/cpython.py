@@ -2,6 +2,7 @@
 """cpython.py BUILD [SUITE...]: each test of CPython's suites ends under Shunt as on the kernel."""
 
 import os
+import re
 import sys
 import xml.etree.ElementTree as ElementTree
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ from stage import Stage, isolate
 
 SUITES = ("test_socket", "test_selectors", "test_epoll", "test_poll", "test_select",
           "test_socketserver", "test_ftplib")
+WITH_TCP_DATA = ("test_socket", "test_ftplib")
+OPTIONS = ("--promote-after", "0", "--report", "--log-file", "report")
 
 
 def start(stage, suite):
@@ -30,15 +33,18 @@ def outcomes(stage, process):
 
 
 def check(suite, build):
-    with Stage(None) as kernel, Stage(build, ["--promote-after", "0"]) as shunt:
+    with Stage(None) as kernel, Stage(build, OPTIONS) as shunt:
         runs = [(stage, start(stage, suite)) for stage in (kernel, shunt)]
         expected, got = (outcomes(*run) for run in runs)
         passed = list(got.values()).count("ok")
-        print(f"{suite}: {passed} of {len(got)} pass")
+        report = "".join(path.read_text() for path in shunt.folder.glob("report"))
+        fast = sum(map(int, re.findall(r"sent (\d+) bytes in \d+ messages? fast", report)))
+        print(f"{suite}: {passed} of {len(got)} pass, with {fast} bytes sent by a fast path")
         # A test that is timed may fail on the kernel of a busy machine, which is not our fault.
         wrong = {name: (outcome, got.get(name)) for name, outcome in expected.items()
                  if got.get(name) not in (outcome, "ok")}
         assert passed and not wrong, wrong
+        assert fast or suite not in WITH_TCP_DATA
 
 
 if __name__ == "__main__":
