@@ -17,6 +17,12 @@ static inline bool address_is_ipv4(const struct address *address)
     return IN6_IS_ADDR_V4MAPPED(&address->ip);
 }
 
+static inline bool address_is_multicast(const struct address *address)
+{
+    return address_is_ipv4(address) ? IN_MULTICAST(ntohl(address->ip.s6_addr32[3]))
+                                    : IN6_IS_ADDR_MULTICAST(&address->ip);
+}
+
 static inline int address_compare(const struct address *a, const struct address *b)
 {
     return memcmp(a, b, sizeof *a);

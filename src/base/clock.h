@@ -19,9 +19,20 @@ static inline struct timespec clock_to_timespec(uint64_t ns)
     return (struct timespec){(time_t)(ns / SECOND), (long)(ns % SECOND)};
 }
 
-static inline uint64_t clock_now(void)
+static inline uint64_t clock_read(clockid_t clock)
 {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return clock_from_timespec(time);
+}
+
+static inline uint64_t clock_now(void)
+{
+    return clock_read(CLOCK_MONOTONIC);
+}
+
+/* Behind by up to a scheduler tick, and several times cheaper. */
+static inline uint64_t clock_coarse(void)
+{
+    return clock_read(CLOCK_MONOTONIC_COARSE);
 }

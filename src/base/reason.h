@@ -37,6 +37,12 @@
     X(SANDBOX, "sandbox", "the program installed a seccomp filter", "run it without the filter")  \
     X(QUIESCED, "quiesced", "the process changed its user, privileges or namespaces",             \
       "more traffic")                                                                             \
+    X(KEEPER, "keeper", "there is no keeper for it in this network namespace",                    \
+      "start the program with shunt run")                                                         \
+    X(OFF_WIRE, "off-wire", "its traffic has not used an interface that --wire names",            \
+      "name that interface")                                                                      \
+    X(WIRE_FULL, "wire-full", "the interface or the process can take no more wire users",         \
+      "at most 63 processes an interface, and 4096 sockets a process")                            \
     X(RESOURCES, "resources", "memory, descriptors or threads ran out", "raise the limit")
 
 enum reason {

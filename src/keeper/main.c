@@ -14,6 +14,7 @@
 
 #include "base/sys.h"
 #include "keeper/keeper.h"
+#include "keeper/wire.h"
 
 static void drop_capabilities(void)
 {
@@ -77,6 +78,8 @@ int main(int argc, char **argv)
     take_all_descriptors();
     if (!keeper_loop_open() || !keeper_listen(&ticket) || !keeper_follow(getppid()))
         err(1, "cannot start");
+    if (argc == 2)
+        wire_start(argv[1]);
 
     pid_t keeper = fork();
     if (keeper < 0)

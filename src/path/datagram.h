@@ -31,9 +31,7 @@ struct datagram {
 
 static inline uint64_t datagram_now(void)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
-    return clock_from_timespec(time);
+    return clock_read(CLOCK_REALTIME);
 }
 
 /* One join. A group may be listed too often or for too long, but is never missing. */
@@ -51,7 +49,10 @@ struct datagram_socket {
     uint32_t device;            /* SO_BINDTOIFINDEX */
     bool ipv6;                  /* AF_INET6, which may carry IPv4 too */
     bool stamps;                /* the program reads times of arrival */
+    bool packet_info;           /* the program reads IP_PKTINFO */
     bool may_not_fragment;      /* the program has set how to treat the path's MTU */
+
+    uint32_t kernel_reads; /* datagrams taken from the real socket; under the receiving lock */
 
     /* These two change under leaf_lock as well. */
     bool only_joined; /* IP_MULTICAST_ALL or its IPv6 twin is off */
@@ -135,7 +136,7 @@ struct datagram_path {
     void (*close)(struct datagram_flow *flow, int fd, bool shared);
 };
 
-extern const struct datagram_path local_datagram_path;
+extern const struct datagram_path local_datagram_path, wire_datagram_path;
 
 /* Counts this process's kernel sends by destination port, so that a path can set `after_kernel`. */
 extern uint32_t datagram_kernel_sends[1024];

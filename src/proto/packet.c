@@ -1,5 +1,7 @@
 #include "proto/packet.h"
 
+#include <netinet/ip.h>
+
 #include "proto/checksum.h"
 
 static uint16_t get16(const uint8_t *at)
@@ -103,6 +105,25 @@ bool packet_verify(const struct packet *packet, bool unfinished)
         return ipv4; /* the sender made none, which only IPv4 allows */
     return (unfinished && field == pseudo) ||
            checksum_fold(checksum_add(pseudo, packet->transport, size)) == 0xffff;
+}
+
+size_t packet_start(uint8_t *ip, uint8_t protocol, const struct address *source,
+                    const struct address *destination)
+{
+    if (address_is_ipv4(source)) {
+        ip[0] = 0x45;
+        ip[8] = IPDEFTTL;
+        ip[9] = protocol;
+        memcpy(ip + 12, &source->ip.s6_addr[12], 4);
+        memcpy(ip + 16, &destination->ip.s6_addr[12], 4);
+    } else {
+        ip[0] = 0x60;
+        ip[6] = protocol;
+        ip[7] = IPDEFTTL;
+        memcpy(ip + 8, &source->ip, 16);
+        memcpy(ip + 24, &destination->ip, 16);
+    }
+    return packet_ip_size(ip);
 }
 
 void packet_seal(uint8_t *ip, size_t size, uint16_t id)

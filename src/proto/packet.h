@@ -44,6 +44,10 @@ static inline size_t packet_checksum_offset(const uint8_t *ip)
     return packet_protocol(ip) == IPPROTO_UDP ? 6 : 16;
 }
 
+/* Writes a plain IP header, still to be sealed, over zeroes, and returns its size. */
+size_t packet_start(uint8_t *ip, uint8_t protocol, const struct address *source,
+                    const struct address *destination);
+
 /* Given an IP header and a transport header after it, writes their lengths, IPv4's `id` and
  * checksum, and the unfinished checksum that a device completes. `size` leaves out the IP header.
  */

@@ -15,17 +15,18 @@
 
 #include "base/reason.h"
 #include "control/keeper.h"
+#include "path/path.h"
+#include "path/wire/shared.h"
 #include "proc/lock.h"
 #include "proto/packet.h"
-
-#define WIRE_LINK_HEADER_MAX 32
 
 /* Valid during the callback only. The checksums hold. A TCP packet may be many segments merged. */
 struct wire_frame {
     struct packet packet;
     int ifindex;
     uint32_t passed;  /* how many datagrams had been left to the kernel before this one */
-    uint64_t arrival; /* 0 unless the tap asks for it */
+    uint64_t arrival; /* CLOCK_TAI; 0 unless the slot asks for it */
+    bool diverted;    /* from the socket filter, so the kernel has counted it as a drop */
 };
 
 struct wire_route {
@@ -33,7 +34,7 @@ struct wire_route {
     uint32_t generation;
     int ifindex;
     uint16_t next_id;
-    uint8_t link_size, size;
+    uint8_t device, link_size, size;
     uint8_t headers[WIRE_LINK_HEADER_MAX + IPV6_HEADER_SIZE]; /* the link's, then IP's */
 };
 
@@ -57,6 +58,7 @@ struct wire_tap {
     struct wire_tap *next_flush;
     uint64_t cookie;
     uint32_t pumped;
+    uint16_t index, serial;
     bool flush_due;
 };
 
@@ -73,19 +75,25 @@ void wire_release(struct wire_tap *tap);
 void wire_steer(struct wire_tap *tap);
 void wire_unsteer(struct wire_tap *tap);
 
-/* Delivers what has arrived, for all taps, unless another thread is at it. With nothing there it
- * costs a few loads. */
+/* Delivers what has arrived, for all taps. With nothing there it costs a few loads. */
 void wire_pump(void);
 
-/* To sleep on steered taps: arm each, look at their state once more, sleep until the descriptor is
- * readable, and disarm each. A thread gets one descriptor for all its taps, and only their packets
- * wake it. Returns -1, with nothing to disarm, if too many threads sleep. */
-int wire_arm(struct wire_tap *tap);
+/* wire_pump(), and then also waits for the tap's packets that BPF is still copying. */
+void wire_catch_up(struct wire_tap *tap);
+
+/* Before a thread sleeps on a steered tap: delivers what has arrived, and adds a descriptor to the
+ * plan that only this thread's taps make readable. It fails if too many threads sleep on the wire.
+ * wire_disarm() is for all threads. */
+bool wire_arm(struct wire_tap *tap, struct sleep_plan *plan);
 void wire_disarm(struct wire_tap *tap);
 
 /* Asks for the route of the next packet that the kernel sends from the socket, a bare ACK too. No
  * answer comes if that leaves by another interface, in fragments or with IP options. */
 void wire_learn(struct wire_tap *tap);
+void wire_stop_learning(struct wire_tap *tap);
+
+/* Grows with each change that makes routes stale. Only for a process with a claimed tap. */
+uint32_t wire_generation(void);
 
 bool wire_route_fresh(const struct wire_route *route);
 
@@ -103,6 +111,9 @@ struct wire_packet {
 /* Never blocks. Returns 0, or -errno if the packet did not leave. The caller locks the route. */
 int wire_send(struct wire_route *route, const struct wire_packet *packet);
 
-/* keeper_call() on the link that the taps use. By the time another service hears that the program
- * has gone, its taps are unsteered. */
+/* keeper_call() on the link that the taps use. When the program dies, datagrams return to the
+ * kernel at once. Connections stay steered until the keeper's other services have heard of it. */
 int wire_keeper_call(const struct keeper_message *request, struct keeper_message *reply);
+
+/* A fork child starts afresh. The taps that it inherits are dead, and every call ignores them. */
+void wire_after_fork(void);

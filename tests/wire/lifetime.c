@@ -1,0 +1,149 @@
+/* Closing, forking, exec and death: the port is the kernel's again, and nothing stays attached. */
+#include <fcntl.h>
+#include <signal.h>
+
+#include "udp.h"
+
+static struct endpoint server(void)
+{
+    return endpoint(IPV4->server, PORT);
+}
+
+TEST_ENDS(rebind_at_once)
+{
+    int fd = udp_warmed(IPV4);
+
+    for (int round = 0; round < 10; round++) {
+        if (is_server()) {
+            close(fd);
+            fd = udp_bind(IPV4->any, PORT);
+        }
+        udp_burst(fd, server(), 2, 64);
+        if (is_server())
+            warm_receiver(fd, true);
+        else
+            warm_sender(fd, server());
+    }
+}
+
+static const struct ending {
+    const char *name;
+    int status;
+} endings[] = {{"exit", 0}, {"kill", 128 + SIGKILL}, {"exec", 0}};
+
+TEST_ENDS_EACH(port_returns_after, endings)
+{
+    if (is_client()) {
+        int fd = udp_warmed(IPV4);
+        udp_burst(fd, server(), 5, 64);
+        meet();
+        return;
+    }
+    int hold[2], ended[2];
+    OK(pipe2(hold, O_CLOEXEC));
+    OK(pipe2(ended, O_CLOEXEC));
+    IN_CHILD (child) {
+        udp_warmed(IPV4);
+        CHECK_EQ(programs_on_eth0(), under_shunt() ? 2 : 0);
+        if (row->status)
+            raise(SIGKILL);
+        dup2(hold[0], STDIN_FILENO);
+        if (strcmp(row->name, "exec") == 0)
+            execlp("cat", "cat", NULL);
+        exit(0);
+    }
+    close(ended[1]);
+    CHECK_EQ(read(ended[0], &(char){0}, 1), 0);
+
+    struct endpoint name = server();
+    int fd = OK(socket(AF_INET, SOCK_DGRAM, 0));
+    WAIT_UNTIL(bind(fd, &name.any, name.size) == 0);
+    udp_burst(fd, name, 5, 64);
+    WAIT_UNTIL(programs_on_eth0() == 0);
+    shell("for i in $(seq 500); do ip link show eth0 | grep -q xdp || exit 0; sleep .02; done; false");
+    close(hold[1]);
+    CHECK_EQ(reap(child), row->status);
+    meet();
+}
+
+/* Leaves ten datagrams unread at the server. */
+static int with_unread(void)
+{
+    int fd = udp_warmed(IPV4);
+
+    for (unsigned number = 0; is_client() && number < 10; number++)
+        udp_send(fd, server(), number, 64);
+    meet();
+    sleep_ms(20);
+    return fd;
+}
+
+TEST_ENDS(fork_shares_unread)
+{
+    int fd = with_unread();
+
+    if (is_server()) {
+        udp_expect(fd, 0, 64);
+        IN_CHILD (child) {
+            for (unsigned number = 1; number < 5; number++)
+                udp_expect(fd, number, 64);
+        }
+        CHECK_EQ(reap(child), 0);
+        for (unsigned number = 5; number < 10; number++)
+            udp_expect(fd, number, 64);
+        udp_expect_none(fd);
+    }
+    udp_burst(fd, server(), 5, 64);
+}
+
+TEST_ENDS(daemon_keeps_the_socket)
+{
+    int fd = with_unread(), closed[2];
+
+    if (is_client()) {
+        udp_burst(fd, server(), 5, 64);
+        return;
+    }
+    OK(pipe(closed));
+    IN_CHILD (child) {
+        CHECK_EQ(read(closed[0], &(char){0}, 1), 1);
+        for (unsigned number = 0; number < 10; number++)
+            udp_expect(fd, number, 64);
+        udp_burst(fd, server(), 5, 64);
+    }
+    close(fd);
+    CHECK_EQ(write(closed[1], "", 1), 1);
+    CHECK_EQ(reap(child), 0);
+}
+
+TEST_ENDS(plain_program_gets_unread)
+{
+    int fd = with_unread();
+
+    if (is_server()) {
+        IN_CHILD (child) {
+            dup2(fd, STDIN_FILENO);
+            execle("/bin/sh", "sh", "-c", "[ $(timeout 10 dd bs=64 count=10 status=none | wc -c) = 640 ]",
+                   NULL, (char *[]){"PATH=/usr/bin:/bin", NULL});
+        }
+        CHECK_EQ(reap(child), 0);
+    }
+    udp_burst(fd, server(), 5, 64);
+}
+
+TEST_ENDS(descriptors_are_not_the_programs)
+{
+    int fd = udp_warmed(IPV4), nothing = OK(open("/dev/null", O_WRONLY));
+    long limit = sysconf(_SC_OPEN_MAX), top = limit < 4096 ? limit : 4096;
+
+    CHECK_EQ(nothing, fd + 1);
+    for (int number = (int)top - 64; number < top - 32; number++) {
+        CHECK_ERRNO(close(number), EBADF);
+        CHECK_EQ(dup2(nothing, number), number);
+    }
+    closefrom(nothing);
+    if (is_server())
+        warm_receiver(fd, true);
+    else
+        warm_sender(fd, server());
+}
