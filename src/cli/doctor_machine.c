@@ -12,6 +12,7 @@
 #include "cli/command.h"
 #include "cli/config.h"
 #include "cli/doctor.h"
+#include "cli/keeper.h"
 #include "cli/preload.h"
 #include "shunt.h"
 
@@ -105,6 +106,17 @@ static bool passes_trial(void)
     return child > 0 && waitpid(child, &status, 0) == child && status == 0;
 }
 
+static bool has_keeper(void)
+{
+    return has_file(KEEPER_PROGRAM);
+}
+
+static bool keeper_can_load(void)
+{
+    fflush(stdout);
+    return keeper_check_wire();
+}
+
 /* A path's rows stand together. Those after one that fails are not tried. */
 static const struct need needs[] = {
     {SHUNT_PATH_LOCAL, "libshunt.so is installed", has_library, "run make, or install Shunt again"},
@@ -118,6 +130,9 @@ static const struct need needs[] = {
      "allow AF_NETLINK (systemd: RestrictAddressFamilies), and load tcp_diag and udp_diag"},
     {SHUNT_PATH_LOCAL, "a trial connection is promoted", passes_trial,
      "bring loopback up, load tcp_diag, and see that --paths and the rules allow local"},
+    {SHUNT_PATH_WIRE, "shunt-keeper is installed", has_keeper, "run make, or install Shunt again"},
+    {SHUNT_PATH_WIRE, "it has the privileges, and the kernel takes its BPF programs",
+     keeper_can_load, "correct what is named above"},
 };
 
 bool doctor_machine(void)

@@ -13,11 +13,9 @@
 #include "control/keeper.h"
 #include "shunt.h"
 
-#define KEEPER "shunt-keeper"
-
-static pid_t spawn(char *path, char *interfaces, int output)
+static pid_t spawn(char *path, char *argument, int output)
 {
-    char *arguments[] = {path, interfaces, NULL}, *environment[] = {NULL};
+    char *arguments[] = {path, argument, NULL}, *environment[] = {NULL};
     posix_spawn_file_actions_t actions;
     pid_t pid;
 
@@ -25,10 +23,20 @@ static pid_t spawn(char *path, char *interfaces, int output)
     posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
     int error = posix_spawn(&pid, path, &actions, NULL, arguments, environment);
     if (error)
-        fail(1, "cannot run %s: %s%s", path, strerror(error),
-             error == EACCES ? " (join the group that owns it)" : "");
+        complain("cannot run %s: %s%s", path, strerror(error),
+                 error == EACCES ? " (join the group that owns it)" : "");
     posix_spawn_file_actions_destroy(&actions);
-    return pid;
+    return error ? -1 : pid;
+}
+
+bool keeper_check_wire(void)
+{
+    char *path = preload_find(KEEPER_PROGRAM);
+    pid_t pid = spawn(path, "--check-wire", STDOUT_FILENO);
+    int status = 1;
+
+    free(path);
+    return pid > 0 && waitpid(pid, &status, 0) == pid && status == 0;
 }
 
 void keeper_start(void)
@@ -41,13 +49,15 @@ void keeper_start(void)
         return;
     if (wire && !settings.wire[0])
         fail(EXIT_USAGE, "the wire path needs interfaces: name them with --wire");
-    char *path = preload_find(KEEPER);
+    char *path = preload_find(KEEPER_PROGRAM);
     if (!path)
-        fail(1, "cannot find " KEEPER " beside libshunt.so");
+        fail(1, "cannot find " KEEPER_PROGRAM " beside libshunt.so");
     if (pipe2(ends, O_CLOEXEC))
         fail(1, "cannot run %s: %s", path, strerror(errno));
 
     pid_t pid = spawn(path, wire ? settings.wire : NULL, ends[1]);
+    if (pid < 0)
+        exit(1);
     close(ends[1]);
     ssize_t size = read(ends[0], ticket, sizeof(struct keeper_ticket));
     close(ends[0]);

@@ -1,4 +1,12 @@
+/* Starting the helper process of `wire` and `rdma`. */
 #pragma once
+
+#include "base/base.h"
+
+#define KEEPER_PROGRAM "shunt-keeper"
+
+/* Whether an installed keeper could serve the wire path. If not, it says why. */
+bool keeper_check_wire(void);
 
 /* Starts the keeper if the settings allow a path that needs one, and puts its ticket in the
  * environment. Ends the command if the keeper cannot do what they ask. */

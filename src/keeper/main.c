@@ -1,4 +1,4 @@
-/* shunt-keeper [IFACE[:dedicated],...]
+/* shunt-keeper [IFACE[:dedicated],... | --check-wire]
  *
  * `shunt run` starts this and waits for it. It either says on standard error what is missing and
  * fails, or prints its ticket and leaves the real keeper behind, in a session of its own. */
@@ -68,13 +68,17 @@ int main(int argc, char **argv)
 {
     struct keeper_ticket ticket;
 
-    if (argc > 2 || (argc == 2 && argv[1][0] == '-'))
-        errx(2, "this is the helper of `shunt run --wire` and `--rdma`, which start it");
     if (getauxval(AT_SECURE)) {
         clearenv();
         if (argc == 1)
             drop_capabilities();
     }
+    if (argc == 2 && strcmp(argv[1], "--check-wire") == 0) {
+        wire_check();
+        return 0;
+    }
+    if (argc > 2 || (argc == 2 && argv[1][0] == '-'))
+        errx(2, "this is the helper of `shunt run --wire` and `--rdma`, which start it");
     take_all_descriptors();
     if (!keeper_loop_open() || !keeper_listen(&ticket) || !keeper_follow(getppid()))
         err(1, "cannot start");

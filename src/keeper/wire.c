@@ -284,8 +284,6 @@ static void check_interface(struct wire_interface *interface)
              errno == ENODEV ? "there is no interface %s: `ip link` lists them"
                              : "%s does not lead to other hosts, so --wire is not for it",
              name);
-    if (!wire_kernel_has_tcx(interface->device.ifindex))
-        errx(1, "--wire needs Linux 6.6 or later, for tcx");
     if (!interface->choice.dedicated)
         return;
     bpf_xdp_query_id((int)interface->device.ifindex, 0, &program);
@@ -297,6 +295,18 @@ static void check_interface(struct wire_interface *interface)
     }
 }
 
+void wire_check(void)
+{
+    require_capabilities();
+    if (!wire_kernel_has_tcx())
+        errx(1, "--wire needs Linux 6.6 or later, for tcx");
+    libbpf_set_print(NULL);
+    spare = wire_load();
+    if (!spare)
+        err(1, "the kernel refuses the BPF programs%s",
+            errno == EPERM ? " (capabilities in a user namespace are not enough)" : "");
+}
+
 void wire_start(const char *list)
 {
     struct interface_choice choices[INTERFACES_MAX];
@@ -304,16 +314,11 @@ void wire_start(const char *list)
 
     if (count < 0)
         errx(2, "\"%s\" is not a list of interfaces", list);
-    require_capabilities();
+    wire_check();
     for (; wire_interface_count < (unsigned)count; wire_interface_count++) {
         wire_interfaces[wire_interface_count].choice = choices[wire_interface_count];
         check_interface(&wire_interfaces[wire_interface_count]);
     }
-    libbpf_set_print(NULL);
-    spare = wire_load();
-    if (!spare)
-        err(1, "the kernel refuses the BPF programs%s",
-            errno == EPERM ? " (capabilities in a user namespace are not enough)" : "");
     if (!wire_follow_changes(tell_of_change))
         err(1, "cannot follow changes to the network");
 }

@@ -16,7 +16,8 @@ struct wire_interface {
 extern struct wire_interface wire_interfaces[INTERFACES_MAX];
 extern unsigned wire_interface_count;
 
-/* Readies the service for the value of --wire, or says what is missing and exits. */
+/* Both say what is missing and exit. The second readies the service for the value of --wire. */
+void wire_check(void);
 void wire_start(const char *list);
 
 /* wire_programs.c */
@@ -30,7 +31,7 @@ int wire_program(const struct bpf_object *object, const char *name);
 int wire_attach(const struct bpf_object *object, unsigned ifindex, bool ingress);
 int wire_attach_xdp(const struct bpf_object *object, unsigned ifindex);
 
-bool wire_kernel_has_tcx(unsigned ifindex);
+bool wire_kernel_has_tcx(void);
 
 /* wire_sockets.c: each returns a descriptor or -errno. */
 

@@ -55,8 +55,8 @@ int wire_attach_xdp(const struct bpf_object *object, unsigned ifindex)
     return bpf_link_create(wire_program(object, "on_xdp"), (int)ifindex, BPF_XDP, &options);
 }
 
-bool wire_kernel_has_tcx(unsigned ifindex)
+bool wire_kernel_has_tcx(void)
 {
     LIBBPF_OPTS(bpf_prog_query_opts, options);
-    return bpf_prog_query_opts((int)ifindex, ATTACH_TCX_INGRESS, &options) != -EINVAL;
+    return bpf_prog_query_opts(LOOPBACK_IFINDEX, ATTACH_TCX_INGRESS, &options) != -EINVAL;
 }

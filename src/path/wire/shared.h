@@ -12,6 +12,7 @@
 #define WIRE_RING_SIZE (8U << 20)
 #define WIRE_LINK_HEADER_MAX 32
 #define WIRE_ETHERNET_SIZE 14
+#define LOOPBACK_IFINDEX 1
 
 /* How long the kernel's, and so the firewall's, word on a flow holds. */
 #define WIRE_TRUST_NS 1000000000
