@@ -20,6 +20,7 @@ struct board_end {
 struct board {
     uint32_t outcome; /* enum outcome; the first to set it writes the message */
     char message[1024];
+    char note[128];
     struct board_end ends[2];
 };
 

@@ -24,6 +24,14 @@ void test_fail(const char *file, int line, const char *format, ...)
     conclude(OUTCOME_FAILED, where, text);
 }
 
+void test_note(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(board->note, sizeof board->note, format, arguments);
+    va_end(arguments);
+}
+
 void skip(const char *reason)
 {
     conclude(OUTCOME_SKIPPED, "", reason);

@@ -125,6 +125,8 @@ static void collect(struct job *job)
     static const char *const words[] = {"ok  ", "FAIL", "skip"};
     printf("%s %s (%d ms)%s%s\n", words[shared->outcome], job->running->name,
            (int)(took / MILLISECOND), shared->outcome ? ": " : "", shared->message);
+    if (shared->outcome == OUTCOME_FAILED && shared->note[0])
+        printf("     at %s\n", shared->note);
     fflush(stdout);
     totals[shared->outcome]++;
     munmap(shared, sizeof *shared);

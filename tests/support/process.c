@@ -1,6 +1,7 @@
 #include "support/test.h"
 
 #include <fcntl.h>
+#include <grp.h>
 #include <net/if.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
@@ -82,4 +83,17 @@ void enter_private_network(void)
     int fd = OK(socket(AF_UNIX, SOCK_DGRAM, 0));
     OK(ioctl(fd, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}));
     close(fd);
+}
+
+void need_other_users(void)
+{
+    if (setgroups(0, NULL) != 0)
+        skip("needs root, to change user");
+}
+
+void become_user(uid_t user)
+{
+    need_other_users();
+    OK(setgid(user));
+    OK(setuid(user));
 }

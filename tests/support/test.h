@@ -46,6 +46,8 @@
     for (uint64_t began_ = clock_now(); !(condition);) \
     test_keep_waiting(__FILE__, __LINE__, #condition, began_)
 
+/* Says how far the case has come, such as a seed, for the report of any kind of failure. */
+__attribute__((format(printf, 1, 2))) void test_note(const char *format, ...);
 _Noreturn void skip(const char *reason);
 void sleep_ms(unsigned milliseconds);
 /* Runs a shell command, without Shunt, and fails unless it succeeds. */
@@ -60,6 +62,11 @@ int reap(pid_t pid);
 /* Whether a thread or process sleeps in the kernel. */
 bool is_asleep(pid_t tid);
 void await_asleep(pid_t tid);
+
+#define NOBODY 65534
+/* Both skip unless this process may change its user. */
+void need_other_users(void);
+void become_user(uid_t user);
 
 /* Moves the process into a new network namespace with loopback up; each case begins in one. */
 void enter_private_network(void);

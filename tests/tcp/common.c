@@ -1,7 +1,6 @@
 #include "common.h"
 
 #include <dirent.h>
-#include <grp.h>
 
 void send_unread(int fd, uint64_t offset, size_t size)
 {
@@ -202,17 +201,4 @@ void limit(int resource, rlim_t value)
     now = (struct rlimit){value, max_u64(now.rlim_max, value)};
     if (setrlimit(resource, &now) != 0)
         skip("needs a higher resource limit than this user may set");
-}
-
-void need_other_users(void)
-{
-    if (setgroups(0, NULL) != 0)
-        skip("needs root, to change user");
-}
-
-void become_user(uid_t user)
-{
-    need_other_users();
-    OK(setgid(user));
-    OK(setuid(user));
 }

@@ -18,7 +18,6 @@
 #define UNREAD 10000
 /* How long to watch for what must not happen. It spans two write-back ticks. */
 #define QUIET_MS 50
-#define NOBODY 65534
 
 /* Sends the pattern, to a reader that is not waiting, and proves that the fast path took it. */
 void send_unread(int fd, uint64_t offset, size_t size);
@@ -81,6 +80,3 @@ int count_entries(const char *folder);
 /* A figure from a "Name: value" file such as /proc/self/status. */
 long proc_figure(const char *path, const char *name);
 void limit(int resource, rlim_t value);
-/* Skips unless this process may change its user. */
-void need_other_users(void);
-void become_user(uid_t user);
