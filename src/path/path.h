@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/address.h"
+#include "base/clock.h"
 #include "base/iov.h"
 #include "base/reason.h"
 #include "shunt.h"
@@ -49,6 +50,16 @@ static inline void sleep_plan_add(struct sleep_plan *plan, int fd)
         plan->fds[plan->fd_count++] = fd;
 }
 
+/* Far longer than a store can wait in a processor's buffer. Were it ever too short, the next tick
+ * would deliver the bytes. */
+#define GRACE (2 * MICROSECOND)
+
+static inline void await_grace(void)
+{
+    for (uint64_t end = clock_now() + GRACE; clock_now() < end;)
+        cpu_relax();
+}
+
 /* Beside the POLL bits in a readiness mask: the kernel has more to say, so ask it now. */
 #define READY_ASK_KERNEL (1u << 27)
 
@@ -71,6 +82,7 @@ struct flow {
     uint8_t reason; /* enum reason; in an open flow, a request to retreat */
     int error;      /* the socket's one-shot error, if a call of the path's consumed it */
     uint64_t written_back;
+    uint32_t unread, capacity; /* for the statistics; `due` keeps them fresh */
     void *owner;
     void (*notify)(void *owner); /* asks for a tick; safe on any thread, and after close */
 };
@@ -153,7 +165,7 @@ struct stream_path {
     bool (*due)(struct flow *flow, uint64_t now, bool *again);
     void (*tick)(struct flow *flow, int fd, uint64_t now);
 
-    /* Both. Takes one step back to the kernel. */
+    /* Both. Takes one step back to the kernel. `fd` is -1 if the socket was closed unseen. */
     enum retreat_result (*retreat)(struct flow *flow, int fd);
     /* Both, in a fork child. Keeps only what is needed to retreat and to read stranded bytes. */
     void (*inherit)(struct flow *flow);

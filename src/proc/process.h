@@ -11,6 +11,7 @@ struct process {
     int pid;
     bool sandboxed; /* the program installed a seccomp filter: make no call of our own */
     bool exiting;
+    bool cpu_limited; /* its quota is too small to spin on */
 };
 
 extern struct process process;
@@ -30,10 +31,19 @@ static inline bool process_is_clean(void)
     return likely(audit_verdict() == VERDICT_CLEAN) || settings.profile == PROFILE_LATENCY;
 }
 
+/* Whether it is known to make calls that the hooks miss. */
+static inline bool process_has_calls(void)
+{
+    return audit_verdict() == VERDICT_HAS_CALLS && settings.profile != PROFILE_LATENCY;
+}
+
 /* Starts a detached thread with all signals blocked. */
 bool process_start_thread(void *(*run)(void *), void *argument);
 
 /* Returns once the thread has left the process. `tid` may be 0. */
 void process_await_thread(int tid);
+
+/* Sets cpu_limited. It opens files, so it is for the rendezvous thread. */
+void process_read_quota(void);
 
 void process_after_fork(void);

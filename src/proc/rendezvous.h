@@ -15,6 +15,9 @@ struct job {
  * ends. Returns false if the job is already queued or there is no thread. */
 bool rendezvous_post(struct job *job, uint64_t delay_ns);
 
+/* The same, for a caller that holds leaf_lock. */
+bool rendezvous_post_locked(struct job *job, uint64_t delay_ns);
+
 /* The rest is for callbacks on the thread itself. */
 
 struct source {

@@ -44,6 +44,9 @@ struct service_client {
  * and when resources are short. The caller holds no lock. */
 bool service_start(const struct service_client *client);
 
+/* False once a quiesce has begun. Checked under the lock that its retreat takes. */
+bool service_is_running(void);
+
 /* Asks for a tick, or a sweep, at once. Both are safe anywhere. */
 void service_wake(void);
 void service_sweep(void);

@@ -29,6 +29,7 @@ struct thread_self {
     uint32_t kernel_calls; /* calls that may have made a descriptor ready in the kernel */
     uint32_t fast_reads;   /* receives that a fast path served */
     const char *handler_frame;
+    bool is_library; /* one of our own threads */
 };
 
 extern __thread struct thread_self self;
@@ -49,8 +50,8 @@ static inline struct thread *thread_record(void)
 /* Scratch space, or NULL. A signal handler must leave it alone. */
 char *thread_buffer(void);
 
-/* Waits a bounded time for other threads to stop spinning on `object`. */
-void thread_await_spinners(const void *object);
+/* Whether another thread spins on `object`. */
+bool thread_spins_on(const void *object);
 
 /* The main thread has called pthread_exit(). */
 void thread_main_left(void);

@@ -5,6 +5,9 @@
 
 #include "base/iov.h"
 
+/* The kernel moves no more in one call. */
+#define IO_MOST_BYTES ((size_t)INT32_MAX & ~(size_t)4095)
+
 /* A call that goes to the kernel whole goes as the program made it: a sandbox may allow no other,
  * and the descriptor may have stopped being a socket behind our back. */
 enum io_call {
@@ -12,6 +15,14 @@ enum io_call {
     IO_VECTOR,  /* readv, writev */
     IO_SOCKET,  /* recvfrom, sendto */
     IO_MESSAGE, /* recvmsg, sendmsg */
+    IO_TRANSFER, /* sendfile or splice to the socket: only the kernel has the bytes */
+};
+
+struct io_transfer {
+    int from;
+    off64_t *offset;
+    bool splices;
+    unsigned splice_flags;
 };
 
 struct io {
@@ -20,7 +31,9 @@ struct io {
     bool sending;
     bool ask_kernel;        /* set by the wait: do not trust a path's "nothing" this time */
     bool may_sleep;         /* set by the wait: spinning is over, make the real call */
+    bool checked;           /* the descriptor is known to be the socket still */
     struct msghdr *message; /* for every kind of call */
+    const struct io_transfer *transfer;
     struct iov_cursor at;
     size_t size, done;
     size_t fast; /* the part of `done` that a fast path carried */
@@ -30,7 +43,7 @@ struct io {
 enum io_status {
     IO_DONE,
     IO_WAIT, /* nothing yet: spin, then come back with may_sleep */
-    IO_BUSY, /* as IO_WAIT, for a short time, even on a non-blocking socket */
+    IO_BUSY, /* the peer is in the middle of a step: wait for it, even if non-blocking */
     IO_POLL, /* the kernel call cannot do the waiting: poll for the socket, then come back */
 };
 

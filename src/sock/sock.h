@@ -3,6 +3,8 @@
  * what both kinds share, and `struct sock_ops` is what each kind supplies. */
 #pragma once
 
+#include <errno.h>
+
 #include "path/path.h"
 #include "sock/io.h"
 #include "sock/table.h"
@@ -45,7 +47,7 @@ struct sock {
     /* These outlive the socket, since a thread with a stale pointer may still use them. */
     struct side send, receive;
     uint32_t serial; /* grows when the socket is freed */
-    bool attended;   /* on the service thread's list */
+    uint32_t attended; /* stats.generation while it is on the service thread's list */
     struct sock *next_attended;
     void *pool_link;
 };
@@ -159,15 +161,31 @@ void sock_cool(struct sock *sock, enum reason reason);
 void sock_arm(struct sock *sock, struct sleep_plan *plan);
 void sock_disarm(struct sock *sock);
 
-/* After arming, and before that last look. */
-void sleep_plan_settle(const struct sleep_plan *plan);
-
 /* Makes io_kernel() with the side's lock released. Returns false, with the lock held all the same,
  * if the socket was closed meanwhile. */
 bool sock_call_kernel(struct sock *sock, struct io *io, long *result);
 
 /* Under the side's lock: counts a finished call. */
-void sock_count(struct sock *sock, const struct io *io);
+static ALWAYS_INLINE void sock_count(struct sock *sock, const struct io *io)
+{
+    struct stats_direction *counts = io->sending ? &sock->stats.sent : &sock->stats.received;
+    struct stats_count *by = io->fast || (io->result < 0 && sock->promoted) ? &counts->fast : &counts->kernel;
+
+    if (io->result == -EAGAIN) {
+        by->eagains++;
+    } else if (io->result < 0) {
+        by->errors++;
+    } else if ((io->result || sock->stats.kind == STATS_UDP) && (io->sending || !(io->flags & MSG_PEEK))) {
+        by->messages++;
+        counts->fast.bytes += io->fast;
+        counts->kernel.bytes += (size_t)io->result - io->fast;
+    }
+}
+
+static inline bool sock_may_block(const struct sock *sock, const struct io *io)
+{
+    return !sock->nonblocking && !(io->flags & MSG_DONTWAIT);
+}
 
 /* With no lock. */
 
@@ -187,7 +205,7 @@ enum retreat_result sock_pin(struct sock *sock, int fd, enum reason reason);
 void sock_attend_now(struct sock *sock);
 void sock_attend_later(struct sock *sock);
 
-/* Under table_lock, in ops->tick: starts a retreat, which later ticks finish. */
+/* Under table_lock: starts a retreat, which later ticks finish. */
 void sock_leave(struct sock *sock, enum reason reason);
 
 /* The process is exiting: hands the kernel what is still on its way. */

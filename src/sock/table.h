@@ -23,7 +23,8 @@ struct file {
     struct share_block *share_block;
     uint32_t descriptors;
     uint32_t epoch; /* unless it is stats.generation, a fork has come since it was last used */
-    enum file_kind kind;
+    uint8_t kind; /* enum file_kind */
+    bool counted; /* in share->users */
 };
 
 struct file_ops {
@@ -62,6 +63,20 @@ static ALWAYS_INLINE struct file *table_get(int fd)
 
 /* Under table_lock. The slot is empty. */
 bool table_put(int fd, struct file *file);
+
+/* Under table_lock: a descriptor of the file, or -1. */
+int table_descriptor_of(const struct file *file);
+
+/* Under table_lock, in sock/fork.c. This process starts, or stops for good, to use the file. */
+void share_join(struct file *file);
+void share_leave(struct file *file);
+
+/* Makes fork() look after the table. */
+void share_watch_forks(void);
+
+/* The same for a fork that runs no handlers. */
+void share_before_fork(void);
+void share_after_fork(bool in_child);
 
 /* `fd` is about to be closed or replaced. */
 void table_close(int fd);

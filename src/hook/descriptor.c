@@ -1,0 +1,134 @@
+/* The calls that close, copy or wrap a descriptor. */
+#include <execinfo.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/reason.h"
+#include "hook/hook.h"
+#include "proc/process.h"
+#include "proc/service.h"
+#include "sock/table.h"
+
+int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
+
+HOOK int close(int fd)
+{
+    table_close(fd);
+    self.kernel_calls++;
+    return real(close)(fd);
+}
+HOOK_ALIAS(__close, close);
+
+HOOK int close_range(unsigned first, unsigned last, int flags)
+{
+    /* The other threads keep the old table, which ours would no longer describe. */
+    if ((flags & CLOSE_RANGE_UNSHARE) && process_is_self())
+        service_quiesce(false);
+    if (!(flags & ~CLOSE_RANGE_UNSHARE))
+        table_close_range(first, last);
+    self.kernel_calls++;
+    return real(close_range)(first, last, flags);
+}
+
+HOOK void closefrom(int first)
+{
+    table_close_range(first < 0 ? 0 : (unsigned)first, ~0u);
+    self.kernel_calls++;
+    real(closefrom)(first);
+}
+
+static int copied(int fd, int copy)
+{
+    if (copy >= 0 && copy != fd)
+        table_dup(fd, copy);
+    return copy;
+}
+
+static void before_replacing(int fd, int copy)
+{
+    self.kernel_calls++;
+    if (!table_get(copy) || copy == fd || (!process.sandboxed && sys(fcntl, fd, F_GETFD) < 0))
+        return;
+    if (process_is_self())
+        table_close(copy);
+    else
+        table_hand_over(copy, REASON_HANDED);
+}
+
+HOOK int dup(int fd)
+{
+    return copied(fd, real(dup)(fd));
+}
+
+HOOK int dup2(int fd, int copy)
+{
+    before_replacing(fd, copy);
+    return copied(fd, real(dup2)(fd, copy));
+}
+HOOK_ALIAS(__dup2, dup2);
+
+HOOK int dup3(int fd, int copy, int flags)
+{
+    if (!(flags & ~O_CLOEXEC))
+        before_replacing(fd, copy);
+    return copied(fd, real(dup3)(fd, copy, flags));
+}
+
+HOOK FILE *fdopen(int fd, const char *mode)
+{
+    table_hand_over(fd, REASON_STDIO);
+    return real(fdopen)(fd, mode);
+}
+
+HOOK int fclose(FILE *stream)
+{
+    table_close(stream->_fileno);
+    return real(fclose)(stream);
+}
+
+HOOK FILE *freopen(const char *restrict path, const char *restrict mode, FILE *restrict stream)
+{
+    table_close(stream->_fileno);
+    return real(freopen)(path, mode, stream);
+}
+HOOK_ALIAS(freopen64, freopen);
+
+HOOK int vdprintf(int fd, const char *restrict format, va_list arguments)
+{
+    table_hand_over(fd, REASON_STDIO);
+    return real(vdprintf)(fd, format, arguments);
+}
+
+HOOK int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments)
+{
+    table_hand_over(fd, REASON_STDIO);
+    return real(__vdprintf_chk)(fd, flag, format, arguments);
+}
+
+HOOK int dprintf(int fd, const char *restrict format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    int result = vdprintf(fd, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+HOOK int __dprintf_chk(int fd, int flag, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    int result = __vdprintf_chk(fd, flag, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+HOOK void backtrace_symbols_fd(void *const *addresses, int count, int fd)
+{
+    table_hand_over(fd, REASON_STDIO);
+    real(backtrace_symbols_fd)(addresses, count, fd);
+}

@@ -1,0 +1,109 @@
+/* A TCP connection on the local path: two lanes in one memfd. stream_meet.c makes it,
+ * stream_send.c and stream_receive.c move its bytes, and stream.c ends it. */
+#pragma once
+
+#include <linux/tcp.h>
+
+#include "path/local/peer.h"
+#include "proto/lane.h"
+
+/* The end that made it sends on lane 0. */
+struct lanes {
+    struct lane lane[2];
+    _Alignas(4096) char ring[2][LANE_LARGE];
+};
+
+struct sender {
+    struct lane *lane;
+    char *ring;
+    uint64_t tail;
+    uint64_t limit; /* `tail` may reach this without another look at the reader */
+    uint64_t size;
+    uint64_t kernel_sent;
+    uint64_t most_unread; /* what a write-back is sure to fit in the real socket */
+    uint32_t status;
+    uint32_t streak;       /* sends since the kernel last carried one */
+    uint32_t kernel_calls; /* under way */
+    bool outgrown; /* to be doubled as soon as it is empty */
+    bool started;
+};
+
+struct receiver {
+    struct lane *lane;
+    char *ring;
+    const char *next; /* where the next message is likely to be; only ever prefetched */
+    int slot;
+    bool counting; /* lane->kernel_read is known */
+    bool ended;    /* the kernel's stream has */
+    bool broken;
+};
+
+struct local_stream {
+    struct flow flow;
+    struct peer peer;
+    struct lanes *lanes;
+    bool inherited; /* from before a fork: the lanes are another process's to close */
+
+    OWN_LINE struct sender out;
+    OWN_LINE struct receiver in;
+
+    /* The service thread's. */
+    OWN_LINE struct {
+        uint64_t head, tail;
+        uint64_t since; /* when the reader last moved or the lane last filled */
+    } seen;
+
+    /* Until it is open; NULL after. Under leaf_lock. */
+    struct offer *offer;
+};
+
+static ALWAYS_INLINE struct local_stream *local_stream_of(struct flow *flow)
+{
+    return container_of(flow, struct local_stream, flow);
+}
+
+/* Asks the socket layer for a retreat. */
+void local_stream_fail(struct local_stream *stream, enum reason reason);
+
+/* Fails the stream if the peer has retreated or died. */
+void local_stream_check_peer(struct local_stream *stream);
+
+static inline bool tcp_info_of(int fd, struct tcp_info *info)
+{
+    *info = (struct tcp_info){0};
+    return sys_get_option(fd, IPPROTO_TCP, TCP_INFO, info, sizeof *info);
+}
+
+/* The states of tcp_info, which <linux/tcp.h> leaves out. */
+enum {
+    STATE_ESTABLISHED = 1,
+    STATE_FIN_WAIT1 = 4,
+    STATE_FIN_WAIT2,
+    STATE_CLOSE = 7,
+    STATE_CLOSE_WAIT,
+};
+
+bool local_offer_open(struct local_stream *stream, const struct stream_ends *ends);
+
+/* After this the rendezvous thread leaves the stream alone. */
+void local_offer_withdraw(struct local_stream *stream);
+
+void local_start_send(struct flow *flow, int fd);
+enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
+                            bool more, size_t *sent);
+void local_push(struct flow *flow, int fd);
+bool local_write_back(struct flow *flow, int fd);
+void local_sent_kernel(struct flow *flow, size_t size);
+bool local_writable(struct flow *flow);
+void local_stop_send(struct flow *flow, int fd);
+bool local_due(struct flow *flow, uint64_t now, bool *again);
+void local_tick(struct flow *flow, int fd, uint64_t now);
+
+void local_start_receive(struct flow *flow, int fd);
+void local_peek(struct flow *flow, struct stream_view *view);
+bool local_consume(struct flow *flow, const struct stream_view *view, size_t size);
+bool local_read_kernel(struct flow *flow, int fd, long result);
+unsigned local_ready(struct flow *flow, struct edges *edges);
+void local_arm(struct flow *flow, struct sleep_plan *plan);
+struct bell_pull local_bell(struct flow *flow, bool on);
+enum retreat_result local_stop_receive(struct local_stream *stream);

@@ -1,0 +1,233 @@
+#include <poll.h>
+#include <sys/ioctl.h>
+
+#include "path/local/stream.h"
+
+#define POSITION_TRIES 100
+
+/* How many bytes have been read from the kernel, by anyone. It fails once the peer's FIN has come,
+ * which the kernel counts as a byte. */
+static bool kernel_position(int fd, uint64_t *position)
+{
+    struct tcp_info before, after;
+    int unread = 0;
+
+    for (int i = 0; i < POSITION_TRIES; i++) {
+        if (!tcp_info_of(fd, &before) || sys(ioctl, fd, FIONREAD, &unread) < 0 ||
+            !tcp_info_of(fd, &after))
+            return false;
+        if (after.tcpi_state != STATE_ESTABLISHED && after.tcpi_state != STATE_FIN_WAIT1 &&
+            after.tcpi_state != STATE_FIN_WAIT2)
+            return false;
+        *position = after.tcpi_bytes_received - (uint64_t)unread;
+        if (before.tcpi_bytes_received == after.tcpi_bytes_received)
+            return true;
+    }
+    return false;
+}
+
+static void unpark(struct receiver *in)
+{
+    if (in->counting && (load_relaxed(&in->lane->attention) & LANE_PARKED))
+        fetch_and(&in->lane->attention, ~LANE_PARKED);
+}
+
+/* Without a position the lane stays parked, and so empty. */
+void local_start_receive(struct flow *flow, int fd)
+{
+    struct receiver *in = &local_stream_of(flow)->in;
+    uint64_t position;
+
+    in->counting = kernel_position(fd, &position);
+    if (in->counting)
+        store_relaxed(&in->lane->kernel_read, position);
+    unpark(in);
+}
+
+/* Whether the lane tells of all that the kernel has for us. */
+static ALWAYS_INLINE bool sender_tells_all(const struct local_stream *stream)
+{
+    return !life_ended(stream->peer.life) && load_relaxed(&stream->peer.life->clean) &&
+           stream->in.counting && !stream->in.ended;
+}
+
+/* The look of anything but a healthy lane. Returns the state of the kernel beyond it. */
+static NOINLINE enum view_state look_closely(struct local_stream *stream, struct lane_look *look)
+{
+    struct receiver *in = &stream->in;
+    bool dead = life_ended(stream->peer.life);
+
+    if (dead && in->ended)
+        lane_break_claim(in->lane);
+    if (!in->broken && !lane_look(in->lane, look)) {
+        in->broken = true;
+        stream->flow.error = ECONNRESET;
+        local_stream_fail(stream, REASON_PEER_BROKE);
+    }
+    if (dead || (look->status & LANE_CLOSED))
+        local_stream_check_peer(stream);
+
+    /* Bytes behind a gap that a reset has left are lost, as they would be in the kernel. */
+    if (in->broken || !in->counting || (in->ended && look->in_kernel)) {
+        *look = (struct lane_look){0};
+        return VIEW_SAFE;
+    }
+    if (look->claimed) {
+        look->unread = 0;
+        return dead ? VIEW_SAFE : VIEW_BUSY;
+    }
+    if (!look->unread && (dead || (look->status & LANE_CLOSED))) {
+        /* The status is read after the tail, so the last bytes may have come in between. */
+        if (load_acquire(&in->lane->tail) != look->head)
+            return VIEW_BUSY;
+        look->in_kernel = 0;
+        return VIEW_SAFE;
+    }
+    return load_relaxed(&stream->peer.life->clean) ? VIEW_SAFE : VIEW_LOOSE;
+}
+
+static ALWAYS_INLINE enum view_state look_at(struct local_stream *stream, struct lane_look *look)
+{
+    bool whole = lane_look(stream->in.lane, look);
+
+    if (likely(whole && !look->claimed && !look->sender_in_kernel && !(look->status & LANE_CLOSED) &&
+               sender_tells_all(stream)))
+        return VIEW_QUIET;
+
+    struct lane_look close = *look;
+    enum view_state state = look_closely(stream, &close);
+    *look = close;
+    return state;
+}
+
+void local_peek(struct flow *flow, struct stream_view *view)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct lane_look look;
+
+    /* While we spin, this fetches the next message's lines beside the tail's, not after it. */
+    const char *next = stream->in.next;
+    __builtin_prefetch(next);
+    __builtin_prefetch(next + CACHE_LINE - 1);
+
+    view->state = look_at(stream, &look);
+    view->in_kernel = look.in_kernel;
+    view->position = look.head;
+    lane_spans(stream->in.ring, lane_size(look.status), look.head, look.unread, view->spans);
+}
+
+bool local_consume(struct flow *flow, const struct stream_view *view, size_t size)
+{
+    struct receiver *in = &local_stream_of(flow)->in;
+
+    in->next = (char *)view->spans[0].iov_base + size;
+    return lane_consume(in->lane, view->position, size);
+}
+
+static void note_end(struct receiver *in, int fd)
+{
+    struct lane_look look;
+    struct tcp_info info;
+
+    in->ended = true;
+    /* What the lane still expects from the kernel was read by somebody else, if it came at all. */
+    if (lane_look(in->lane, &look) && look.in_kernel && tcp_info_of(fd, &info) &&
+        info.tcpi_bytes_received >= load_relaxed(&in->lane->kernel_read) + look.in_kernel)
+        fetch_add(&in->lane->kernel_read, look.in_kernel);
+}
+
+bool local_read_kernel(struct flow *flow, int fd, long result)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct receiver *in = &stream->in;
+    uint64_t position;
+
+    if (result > 0) {
+        fetch_add(&in->lane->kernel_read, (uint64_t)result);
+        unpark(in);
+        return true;
+    }
+    if (result == 0) {
+        if (in->ended)
+            return false;
+        note_end(in, fd);
+        return true;
+    }
+    if (!kernel_position(fd, &position) || position <= load_relaxed(&in->lane->kernel_read))
+        return false;
+    store_relaxed(&in->lane->kernel_read, position);
+    local_stream_fail(stream, REASON_UNSEEN);
+    return true;
+}
+
+unsigned local_ready(struct flow *flow, struct edges *edges)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    const struct lane *lane = stream->in.lane;
+    struct lane_look look;
+    enum view_state state = look_at(stream, &look);
+    bool calm = !look.sender_in_kernel && !(look.status & LANE_CLOSED) && !stream->in.broken &&
+                !life_ended(stream->peer.life);
+
+    __builtin_prefetch(stream->in.next);
+    __builtin_prefetch(stream->in.next + CACHE_LINE - 1);
+    if (edges) {
+        uint64_t echoes = load_relaxed(&lane->written_back);
+        uint64_t direct = (load_acquire(&lane->kernel_sent) & ~LANE_IN_KERNEL) - echoes;
+        edges->arrivals = state == VIEW_BUSY ? load_acquire(&lane->tail) : look.head + look.unread;
+        edges->news = edges->arrivals + direct;
+        edges->echoes = calm && state != VIEW_BUSY ? echoes : 0;
+    }
+    /* Bytes behind the kernel's are readable only once those have come, but they are an edge. */
+    bool readable = state == VIEW_BUSY || (look.unread && (!look.in_kernel || edges));
+    return (readable ? POLLIN : 0) | (look.in_kernel || !calm ? READY_ASK_KERNEL : 0);
+}
+
+static bool sender_is_unfenced(const struct lane *lane)
+{
+    fence_after_atomic();
+    return (load_acquire(&lane->status) & (LANE_UNFENCED | LANE_CLOSED)) == LANE_UNFENCED;
+}
+
+/* Mark before the last look. announce() does the reverse. */
+void local_arm(struct flow *flow, struct sleep_plan *plan)
+{
+    struct lane *lane = local_stream_of(flow)->in.lane;
+
+    if (plan) {
+        fetch_or(&lane->attention, LANE_ASLEEP);
+        plan->grace |= sender_is_unfenced(lane);
+    } else {
+        fetch_and(&lane->attention, ~LANE_ASLEEP);
+    }
+}
+
+struct bell_pull local_bell(struct flow *flow, bool on)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct lane *lane = stream->in.lane;
+
+    if (!on)
+        fetch_and(&lane->attention, ~LANE_BELL);
+    else if (!(fetch_or(&lane->attention, LANE_BELL) & LANE_BELL) && sender_is_unfenced(lane))
+        await_grace();
+    return peer_our_bell(&stream->peer, stream->in.slot);
+}
+
+/* Only the sender can move its bytes into the kernel. */
+enum retreat_result local_stop_receive(struct local_stream *stream)
+{
+    struct lane *lane = stream->in.lane;
+    struct lane_look look = {0};
+
+    if (!(fetch_or(&lane->attention, LANE_REVOKED) & LANE_REVOKED) && sender_is_unfenced(lane))
+        await_grace();
+    bool dead = life_ended(stream->peer.life);
+    enum view_state state = look_closely(stream, &look);
+    if (!look.unread && !look.claimed && state != VIEW_BUSY)
+        return RETREAT_DONE;
+    if (dead || (look.status & LANE_FROZEN))
+        return RETREAT_STRANDED;
+    life_poke(stream->peer.life);
+    return RETREAT_PENDING;
+}

@@ -1,0 +1,422 @@
+#include "path/local/shm.h"
+#include "path/local/stream.h"
+#include "proc/process.h"
+
+/* Published at a time, so that the reader copies out while we copy in. */
+#define CHUNK ((uint64_t)32 * 1024)
+
+#define STREAK_FOR_NO_FENCE 32
+#define SOON (3 * MICROSECOND)
+#define SHRINK_AFTER (2 * SECOND)
+
+static void set_status(struct sender *out, uint32_t status)
+{
+    out->status = status;
+    out->size = lane_size(status);
+    store_release(&out->lane->status, status);
+}
+
+static bool is_empty(const struct sender *out)
+{
+    return load_acquire(&out->lane->head) == out->tail;
+}
+
+static struct bell_pull bell_of(const struct local_stream *stream)
+{
+    return peer_their_bell(&stream->peer, load_relaxed(&stream->out.lane->slot));
+}
+
+/* Leaves the unread bytes to the reader, which takes them before anything later in the kernel. */
+static void freeze(struct local_stream *stream, enum reason reason)
+{
+    set_status(&stream->out, stream->out.status | LANE_FROZEN | LANE_CLOSED);
+    stream->out.limit = stream->out.tail;
+    local_stream_fail(stream, reason);
+}
+
+static uint64_t kernel_sent_by(const struct tcp_info *info)
+{
+    return info->tcpi_bytes_sent - info->tcpi_bytes_retrans + info->tcpi_notsent_bytes;
+}
+
+/* The guard. Returns the connection's state, or freezes the lane and returns 0 if it cannot take
+ * more or has taken bytes that we did not count. It leaves the one-shot error alone. */
+static int guard(struct local_stream *stream, int fd)
+{
+    struct tcp_info info;
+    bool is_tcp = tcp_info_of(fd, &info);
+
+    if (is_tcp && info.tcpi_state != STATE_ESTABLISHED && info.tcpi_state != STATE_CLOSE_WAIT)
+        freeze(stream, REASON_SHUTDOWN);
+    else if (!is_tcp || kernel_sent_by(&info) != stream->out.kernel_sent)
+        freeze(stream, REASON_UNSEEN);
+    else
+        return info.tcpi_state;
+    return 0;
+}
+
+/* Returns the bytes that the kernel took, or -errno. */
+static long send_unread(struct local_stream *stream, int fd)
+{
+    struct sender *out = &stream->out;
+    int64_t unread = lane_claim(out->lane, out->tail, out->size, out->kernel_sent);
+    if (unread <= 0)
+        return unread ? -EPROTO : 0;
+
+    struct iovec spans[2];
+    struct msghdr message = {.msg_iov = spans, .msg_iovlen = 2};
+    uint64_t head = out->tail - (uint64_t)unread;
+
+    lane_spans(out->ring, out->size, head, (uint64_t)unread, spans);
+    long result = sys(sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+    uint64_t taken = result < 0 ? 0 : (uint64_t)result;
+
+    out->kernel_sent += taken;
+    out->limit = out->tail;
+    stream->flow.written_back += taken;
+    store_relaxed(&out->lane->written_back, stream->flow.written_back);
+    lane_unclaim(out->lane, head + taken, out->kernel_sent);
+    return result >= 0 && result < unread ? -EAGAIN : result;
+}
+
+/* most_unread should have left room, but the kernel may be short of memory. */
+static long send_unread_by_force(struct local_stream *stream, int fd)
+{
+    int buffer = sys_option(fd, SOL_SOCKET, SO_SNDBUF);
+    int mark = sys_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT);
+
+    sys_set_option(fd, SOL_SOCKET, SO_SNDBUF, INT32_MAX / 2);
+    sys_set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT32_MAX);
+    long result = send_unread(stream, fd);
+    sys_set_option(fd, SOL_SOCKET, SO_SNDBUF, buffer / 2);
+    sys_set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, mark);
+    return result;
+}
+
+/* Afterwards the lane is empty or frozen. */
+static NOINLINE void write_back(struct local_stream *stream, int fd)
+{
+    struct sender *out = &stream->out;
+
+    if ((out->status & LANE_FROZEN) || is_empty(out))
+        return;
+    /* A peer that looks dead here cannot read these bytes any more, so look before the state. */
+    bool killed = life_ended(stream->peer.life) &&
+                  !(load_acquire(&stream->in.lane->status) & LANE_CLOSED);
+    int state = guard(stream, fd);
+    if (!state)
+        return;
+
+    long result = send_unread(stream, fd);
+    if (result == -EAGAIN)
+        result = send_unread_by_force(stream, fd);
+    /* Had they been in its socket, its death would have reset the connection. */
+    if (result == -ECONNRESET || (result > 0 && killed && state == STATE_CLOSE_WAIT))
+        stream->flow.error = ECONNRESET;
+    else if (result == -ETIMEDOUT || result == -ECONNABORTED)
+        stream->flow.error = (int)-result;
+    if (result < 0)
+        freeze(stream, result == -EPROTO ? REASON_PEER_BROKE : REASON_SHUTDOWN);
+}
+
+static void ring_for_kernel(struct local_stream *stream)
+{
+    if (load_acquire(&stream->out.lane->attention) & LANE_BELL)
+        bell_ring(bell_of(stream));
+}
+
+/* The set's threads sleep, but one of them is about to come back. */
+static bool returns_soon(struct local_stream *stream, struct bell_pull pull)
+{
+    uint64_t end = clock_now() + SOON;
+
+    while ((load_relaxed(&pull.bell->soon) & pull.bit) && clock_now() < end &&
+           (load_relaxed(&pull.bell->asleep) & pull.bit) && !is_empty(&stream->out))
+        cpu_relax();
+    return !(load_acquire(&pull.bell->asleep) & pull.bit);
+}
+
+void local_push(struct flow *flow, int fd)
+{
+    struct local_stream *stream = local_stream_of(flow);
+
+    full_fence();
+    uint32_t attention = load_acquire(&stream->out.lane->attention);
+    if ((attention & LANE_USE_KERNEL) || life_ended(stream->peer.life) ||
+        ((attention & LANE_BELL) && bell_ring(bell_of(stream)) &&
+         !returns_soon(stream, bell_of(stream))))
+        write_back(stream, fd);
+}
+
+/* Publish before looking for sleepers. The reader does the reverse in local_arm(), so at least one
+ * of us sees the other. A steady sender leaves out the fence, which would cost it a cache miss a
+ * message, and says so: the reader then waits out a grace before its last look. */
+static ALWAYS_INLINE void announce(struct local_stream *stream, int fd, uint32_t before)
+{
+    struct sender *out = &stream->out;
+    bool asleep = false;
+
+    if (before & LANE_BELL) {
+        asleep = bell_ring(bell_of(stream));
+    } else if (unlikely(!(out->status & LANE_UNFENCED))) {
+        if (++out->streak >= STREAK_FOR_NO_FENCE)
+            set_status(out, out->status | LANE_UNFENCED);
+        full_fence();
+    }
+    compiler_fence();
+    if (unlikely(asleep || load_relaxed(&out->lane->attention) != (before & LANE_BELL)))
+        local_push(&stream->flow, fd);
+}
+
+static bool resize(struct sender *out, uint32_t doublings)
+{
+    uint32_t flags = out->status & ((1u << LANE_DOUBLINGS_SHIFT) - 1);
+    uint64_t size = LANE_SMALL << doublings;
+
+    if (size > out->size && !shm_populate(out->ring + out->size, size - out->size))
+        return false;
+    if (size < out->size)
+        shm_discard(out->ring + size, out->size - size);
+    set_status(out, flags | doublings << LANE_DOUBLINGS_SHIFT);
+    out->limit = out->tail;
+    return true;
+}
+
+/* How much may lie unread on the lane, given what lies unread in the kernel. */
+static uint64_t window(const struct sender *out)
+{
+    int64_t backlog = (int64_t)(out->kernel_sent - load_relaxed(&out->lane->kernel_read));
+
+    if (backlog > (int64_t)out->most_unread / 2)
+        return 0;
+    return out->most_unread - (backlog > 0 ? (uint64_t)backlog : 0);
+}
+
+/* Moves out->limit as far as the reader allows. SEND_DONE means that there is room to go on. */
+static NOINLINE enum send_result make_room(struct local_stream *stream, size_t wanted)
+{
+    struct sender *out = &stream->out;
+    uint64_t unread = out->tail - load_acquire(&out->lane->head), most = window(out);
+
+    if (unread > out->size)
+        freeze(stream, REASON_PEER_BROKE);
+    if (!most || (out->status & LANE_CLOSED))
+        return SEND_KERNEL;
+
+    out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE);
+    if (out->outgrown) {
+        if (unread)
+            return SEND_FULL;
+        uint32_t doublings = (out->status >> LANE_DOUBLINGS_SHIFT) + 1;
+        while (doublings < LANE_MOST_DOUBLINGS && LANE_SMALL << doublings < 2 * wanted)
+            doublings++;
+        if (!resize(out, doublings))
+            out->most_unread = min_u64(out->most_unread, out->size);
+        out->outgrown = false;
+    }
+
+    most = min_u64(most, out->size);
+    if (unread + min_u64(wanted, most / 4) > most || unread == most)
+        return SEND_FULL;
+    out->limit = out->tail + most - unread;
+    return SEND_DONE;
+}
+
+static ALWAYS_INLINE void publish(struct sender *out, struct iov_cursor *data, size_t count)
+{
+    struct iovec spans[2];
+
+    lane_spans(out->ring, out->size, out->tail, count, spans);
+    iov_gather(data, spans[0].iov_base, spans[0].iov_len);
+    if (unlikely(spans[1].iov_len))
+        iov_gather(data, spans[1].iov_base, spans[1].iov_len);
+    out->tail += count;
+    store_release(&out->lane->tail, out->tail);
+}
+
+static ALWAYS_INLINE bool set_sleeps(const struct local_stream *stream, uint32_t attention)
+{
+    if (!(attention & LANE_BELL))
+        return false;
+    struct bell_pull pull = bell_of(stream);
+    return load_relaxed(&pull.bell->asleep) & ~load_relaxed(&pull.bell->soon) & pull.bit;
+}
+
+static NOINLINE enum send_result send_in_steps(struct local_stream *stream, int fd,
+                                               struct iov_cursor *data, size_t size, bool more,
+                                               size_t *sent)
+{
+    struct sender *out = &stream->out;
+    bool guarded = !process_is_clean();
+
+    /* An unseen write must find the reader told of all that came before it. */
+    more &= !guarded;
+    while (size) {
+        uint32_t attention = load_acquire(&out->lane->attention);
+        if ((attention & LANE_REVOKED) || life_ended(stream->peer.life)) {
+            local_stream_check_peer(stream);
+            return SEND_KERNEL;
+        }
+        if ((attention & LANE_PARKED) ||
+            (!more && ((attention & LANE_ASLEEP) || set_sleeps(stream, attention))))
+            return SEND_KERNEL;
+
+        enum send_result room = SEND_DONE;
+        if (out->limit - out->tail < min_u64(size, CHUNK))
+            room = make_room(stream, size);
+        if (room == SEND_FULL && more)
+            local_push(&stream->flow, fd);
+        if (room != SEND_DONE)
+            return room;
+        if (guarded && !guard(stream, fd))
+            return SEND_KERNEL;
+        guarded = false;
+
+        size_t count = min_u64(min_u64(size, CHUNK), out->limit - out->tail);
+        publish(out, data, count);
+        size -= count;
+        *sent += count;
+        full_fence();
+        if (!more || (load_relaxed(&out->lane->attention) & LANE_REVOKED))
+            announce(stream, fd, attention);
+    }
+    return SEND_DONE;
+}
+
+enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
+                            bool more, size_t *sent)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct sender *out = &stream->out;
+    uint32_t attention = load_acquire(&out->lane->attention);
+
+    if (unlikely((attention & ~LANE_BELL) || size > out->limit - out->tail || size > CHUNK || more ||
+                 !process_is_clean() || life_ended(stream->peer.life) ||
+                 set_sleeps(stream, attention))) {
+        /* By value, so that the caller's cursor and count can stay in registers. */
+        struct iov_cursor at = *data;
+        size_t count = 0;
+        enum send_result result = send_in_steps(stream, fd, &at, size, more, &count);
+        *data = at;
+        *sent += count;
+        return result;
+    }
+    publish(out, data, size);
+    announce(stream, fd, attention);
+    *sent += size;
+    return SEND_DONE;
+}
+
+static void publish_kernel_sent(struct sender *out)
+{
+    store_release(&out->lane->kernel_sent,
+                  out->kernel_sent | (out->kernel_calls ? LANE_IN_KERNEL : 0));
+}
+
+bool local_write_back(struct flow *flow, int fd)
+{
+    struct local_stream *stream = local_stream_of(flow);
+
+    write_back(stream, fd);
+    stream->out.kernel_calls++;
+    if (!(stream->out.status & LANE_CLOSED))
+        publish_kernel_sent(&stream->out);
+    return true;
+}
+
+void local_sent_kernel(struct flow *flow, size_t size)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct sender *out = &stream->out;
+
+    out->kernel_calls--;
+    if (out->status & LANE_CLOSED)
+        return;
+    out->kernel_sent += size;
+    out->limit = out->tail;
+    out->streak = 0;
+    set_status(out, out->status & ~LANE_UNFENCED);
+    publish_kernel_sent(out);
+    ring_for_kernel(stream);
+}
+
+bool local_writable(struct flow *flow)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    const struct sender *out = &stream->out;
+
+    return !(load_relaxed(&out->lane->attention) & LANE_REVOKED) &&
+           !life_ended(stream->peer.life) && (out->limit != out->tail || window(out));
+}
+
+void local_start_send(struct flow *flow, int fd)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct sender *out = &stream->out;
+    int mark = sys_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT);
+    struct tcp_info info;
+
+    out->most_unread = (uint64_t)sys_option(fd, SOL_SOCKET, SO_SNDBUF) / 2;
+    if (mark > 0)
+        out->most_unread = min_u64(out->most_unread, (uint64_t)mark / 2);
+    out->limit = out->tail;
+    if (out->started)
+        return;
+
+    out->started = true;
+    out->size = LANE_SMALL;
+    tcp_info_of(fd, &info);
+    out->kernel_sent = kernel_sent_by(&info);
+    if (guard(stream, fd))
+        publish_kernel_sent(out);
+}
+
+void local_stop_send(struct flow *flow, int fd)
+{
+    struct local_stream *stream = local_stream_of(flow);
+
+    if (stream->inherited || (stream->out.status & LANE_CLOSED))
+        return;
+    if (stream->out.started)
+        write_back(stream, fd);
+    set_status(&stream->out, stream->out.status | LANE_CLOSED);
+    stream->out.limit = stream->out.tail;
+    ring_for_kernel(stream);
+}
+
+bool local_due(struct flow *flow, uint64_t now, bool *again)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    const struct lane *in = stream->in.lane;
+    uint64_t head = load_acquire(&stream->out.lane->head), tail = load_relaxed(&stream->out.tail);
+    bool was_empty = stream->seen.head == stream->seen.tail;
+
+    local_stream_check_peer(stream);
+    flow->capacity = (uint32_t)lane_size(load_relaxed(&in->status));
+    flow->unread = (uint32_t)min_u64(load_relaxed(&in->tail) - load_relaxed(&in->head), flow->capacity);
+
+    *again = head != tail || tail != stream->seen.tail;
+    if (head != stream->seen.head || (was_empty && head != tail))
+        stream->seen.since = now;
+    stream->seen.head = head;
+    stream->seen.tail = tail;
+    if (head != tail)
+        return now - stream->seen.since >= SERVICE_TICK;
+    return load_relaxed(&stream->out.size) > LANE_SMALL && now - stream->seen.since >= SHRINK_AFTER;
+}
+
+/* Bytes that lie unread may be waiting for a reader that we cannot see. */
+void local_tick(struct flow *flow, int fd, uint64_t now)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct sender *out = &stream->out;
+
+    if (out->status & LANE_CLOSED)
+        return;
+    if (stream->seen.head != stream->seen.tail && !is_empty(out)) {
+        fetch_or(&out->lane->attention, LANE_PARKED);
+        write_back(stream, fd);
+    } else if (is_empty(out) && now - stream->seen.since >= SHRINK_AFTER) {
+        resize(out, 0);
+    }
+}

@@ -1,0 +1,258 @@
+#include "proc/service.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
+#include "proc/lock.h"
+#include "proc/process.h"
+#include "proc/rendezvous.h"
+
+#define IDLE_EXIT (2 * SECOND)
+#define RETRY_AFTER SECOND
+
+enum phase {
+    PHASE_STOPPED,
+    PHASE_STARTING,
+    PHASE_RUNNING,
+    PHASE_STOPPING,
+};
+
+static struct {
+    struct lock lock;
+    uint32_t phase; /* a futex; leaves STOPPED and RUNNING only under the lock */
+    uint32_t quiescing;
+    uint64_t needed_at, failed_at;
+    const struct service_client *client;
+    int tid;
+    bool sweep;
+
+    int life_fd;
+    struct life *life; /* always at one address, so that a late wake is harmless */
+
+    uint32_t auditing;
+    int audit_tid;
+} service;
+
+static void set_phase(enum phase phase)
+{
+    store_release(&service.phase, phase);
+    futex_wake(&service.phase);
+}
+
+static enum phase await_phase_other_than(enum phase phase)
+{
+    while (load_acquire(&service.phase) == phase)
+        futex_wait(&service.phase, phase, FOREVER);
+    return load_acquire(&service.phase);
+}
+
+void service_wake(void)
+{
+    struct life *life = load_acquire(&service.life);
+
+    if (life && load_acquire(&service.phase) != PHASE_STOPPED) {
+        fetch_add(&life->wake, 1);
+        life_poke(life);
+    }
+}
+
+void service_sweep(void)
+{
+    store_release(&service.sweep, true);
+    service_wake();
+}
+
+int service_life_fd(void)
+{
+    return service.life_fd;
+}
+
+static bool make_life(void)
+{
+    int fd = (int)sys(memfd_create, "shunt-life", MFD_ALLOW_SEALING);
+    if (fd < 0 || sys(fallocate, fd, 0, 0, sizeof(struct life)) < 0)
+        return false;
+
+    long page = sys(mmap, service.life, sizeof(struct life), PROT_READ | PROT_WRITE,
+                    MAP_SHARED | (service.life ? MAP_FIXED : 0), fd, 0);
+    if (page < 0)
+        return false;
+    sys(madvise, page, sizeof(struct life), MADV_DONTFORK);
+    store_release(&service.life, (struct life *)page);
+    service.life_fd = fd;
+    return sys(fcntl, fd, F_ADD_SEALS,
+               F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) == 0;
+}
+
+/* This thread holds no robust mutex of libc's, so the list is free for the life page. */
+static void watch_own_death(void)
+{
+    static struct robust_list_head head;
+    static struct robust_list entry;
+
+    entry.next = &head.list;
+    head = (struct robust_list_head){{&entry}, (char *)&service.life->owner - (char *)&entry, NULL};
+    store_release(&service.life->owner, (uint32_t)service.tid);
+    sys(set_robust_list, &head, sizeof head);
+}
+
+/* What takes milliseconds has a thread of its own, and so delays no promotion or write-back. It is
+ * started by the rendezvous thread, whose private descriptor table it shares. */
+static void *run_audit(void *unused)
+{
+    self.is_library = true;
+    store_release(&service.audit_tid, (int)sys(gettid));
+    sys(prctl, PR_SET_NAME, "shunt-audit");
+    process_read_quota();
+    if (settings.profile != PROFILE_LATENCY && audit_wanted())
+        audit_run();
+    service_sweep();
+    biased_enable();
+    store_release(&service.auditing, 0);
+    futex_wake(&service.auditing);
+    return unused;
+}
+
+static void start_audit(struct job *job)
+{
+    (void)job;
+    process_await_thread(service.audit_tid);
+    service.audit_tid = 0;
+    if (!process_start_thread(run_audit, NULL))
+        store_release(&service.auditing, 0);
+}
+
+static void request_audit(void)
+{
+    static struct job job = {.run = start_audit};
+
+    if (!exchange(&service.auditing, 1) && !rendezvous_post(&job, 0))
+        store_release(&service.auditing, 0);
+}
+
+static bool should_end(uint64_t now, enum service_need need)
+{
+    lock_take(&service.lock);
+    if (need != SERVICE_UNNEEDED)
+        service.needed_at = now;
+    if (now > service.needed_at + IDLE_EXIT)
+        service.phase = PHASE_STOPPING;
+    bool end = service.phase == PHASE_STOPPING;
+    lock_release(&service.lock);
+    return end;
+}
+
+static void serve(void)
+{
+    uint64_t next_sweep = 0;
+
+    request_audit();
+    for (;;) {
+        uint32_t wake = load_acquire(&service.life->wake);
+        uint64_t now = clock_now();
+        bool sweep = exchange(&service.sweep, false) || now >= next_sweep;
+
+        if (service.life->clean != process_is_clean())
+            store_release(&service.life->clean, process_is_clean());
+        if (settings.profile != PROFILE_LATENCY && audit_wanted())
+            request_audit();
+        if (sweep)
+            next_sweep = now + SERVICE_SWEEP;
+        enum service_need need = service.client->tick(now, sweep);
+        if (should_end(now, need))
+            return;
+        futex_wait(&service.life->wake, wake,
+                   need == SERVICE_TICKS ? SERVICE_TICK : next_sweep - now);
+    }
+}
+
+static void *run(void *unused)
+{
+    self.is_library = true;
+    service.tid = (int)sys(gettid);
+    sys(prctl, PR_SET_NAME, "shunt-service");
+    if (rendezvous_start(make_life)) {
+        watch_own_death();
+        set_phase(PHASE_RUNNING);
+        serve();
+        rendezvous_stop();
+        while (load_acquire(&service.auditing))
+            futex_wait(&service.auditing, 1, SERVICE_TICK);
+        process_await_thread(exchange(&service.audit_tid, 0));
+    } else {
+        service.failed_at = clock_now();
+    }
+    set_phase(PHASE_STOPPED);
+    return unused;
+}
+
+bool service_start(const struct service_client *client)
+{
+    if (process.sandboxed || process.exiting || signal_in_handler() || !process_is_self())
+        return false;
+
+    uint64_t now = clock_now();
+    lock_take(&service.lock);
+    bool allowed = !service.quiescing && !(service.failed_at && now < service.failed_at + RETRY_AFTER);
+    bool starting = allowed && service.phase == PHASE_STOPPED;
+    service.needed_at = now;
+    service.client = client;
+    if (starting)
+        service.phase = PHASE_STARTING;
+    lock_release(&service.lock);
+
+    if (starting) {
+        int saved = errno;
+        process_await_thread(exchange(&service.tid, 0));
+        if (!process_start_thread(run, NULL)) {
+            service.failed_at = now;
+            set_phase(PHASE_STOPPED);
+        }
+        errno = saved;
+    }
+    return allowed && await_phase_other_than(PHASE_STARTING) == PHASE_RUNNING;
+}
+
+void service_quiesce(bool for_good)
+{
+    if (process.sandboxed || !service.client || !process_is_self()) {
+        process.sandboxed |= for_good && process_is_self();
+        return;
+    }
+
+    lock_take(&service.lock);
+    service.quiescing++;
+    lock_release(&service.lock);
+    await_phase_other_than(PHASE_STARTING);
+    service.client->retreat(false);
+
+    lock_take(&service.lock);
+    if (service.phase == PHASE_RUNNING)
+        service.phase = PHASE_STOPPING;
+    lock_release(&service.lock);
+    service_wake();
+    await_phase_other_than(PHASE_STOPPING);
+    process_await_thread(exchange(&service.tid, 0));
+
+    if (for_good) {
+        biased_disable();
+        service.client->retreat(true);
+        process.sandboxed = true;
+    }
+    fetch_sub(&service.quiescing, 1);
+}
+
+bool service_is_running(void)
+{
+    return load_acquire(&service.phase) == PHASE_RUNNING && !load_acquire(&service.quiescing);
+}
+
+void service_after_fork(void)
+{
+    const struct service_client *client = service.client;
+
+    memset(&service, 0, sizeof service);
+    service.client = client;
+    rendezvous_after_fork();
+}

@@ -1,0 +1,95 @@
+#include "sock/io.h"
+
+#include <fcntl.h>
+#include <sys/sendfile.h>
+#include <unistd.h>
+
+#include "base/real.h"
+#include "base/sys.h"
+
+#define SLICE_PIECES 32
+
+static size_t slice(struct iov_cursor *at, size_t limit, struct msghdr *message)
+{
+    size_t size = 0;
+
+    for (message->msg_iovlen = 0; size < limit && message->msg_iovlen < SLICE_PIECES;) {
+        struct iovec piece = iov_next(at, limit - size);
+        message->msg_iov[message->msg_iovlen++] = piece;
+        size += piece.iov_len;
+    }
+    return size;
+}
+
+static long whole_call(const struct io *io)
+{
+    struct msghdr *message = io->message;
+    struct iovec *iov = message->msg_iov;
+    int fd = io->fd, count = (int)message->msg_iovlen;
+
+    switch (io->call) {
+    case IO_PLAIN:
+        return io->sending ? real(write)(fd, iov->iov_base, iov->iov_len)
+                           : real(read)(fd, iov->iov_base, iov->iov_len);
+    case IO_VECTOR:
+        return io->sending ? real(writev)(fd, iov, count) : real(readv)(fd, iov, count);
+    case IO_SOCKET:
+        if (io->sending)
+            return real(sendto)(fd, iov->iov_base, iov->iov_len, io->flags,
+                                (struct sockaddr *)message->msg_name, message->msg_namelen);
+        return real(recvfrom)(fd, iov->iov_base, iov->iov_len, io->flags,
+                              (struct sockaddr *)message->msg_name,
+                              message->msg_name ? &message->msg_namelen : NULL);
+    case IO_TRANSFER:
+        if (io->transfer->splices)
+            return real(splice)(io->transfer->from, io->transfer->offset, fd, NULL, io->size,
+                                io->transfer->splice_flags);
+        return real(sendfile)(fd, io->transfer->from, io->transfer->offset, io->size);
+    default:
+        return io->sending ? real(sendmsg)(fd, message, io->flags)
+                           : real(recvmsg)(fd, message, io->flags);
+    }
+}
+
+/* A call that has moved bytes returns their count, so it raises no SIGPIPE. */
+static long rest_of_call(const struct io *io)
+{
+    struct iov_cursor at = io->at;
+    struct iovec pieces[SLICE_PIECES];
+    size_t done = 0;
+
+    while (io->done + done < io->size) {
+        struct msghdr message = {.msg_iov = pieces};
+        size_t size = slice(&at, io->size - io->done - done, &message);
+        long result = io->sending ? real(sendmsg)(io->fd, &message, io->flags | MSG_NOSIGNAL)
+                                  : real(recvmsg)(io->fd, &message, io->flags);
+        if (result < 0 && !done)
+            return result;
+        done += result < 0 ? 0 : (size_t)result;
+        if (result != (long)size || (!io->sending && !(io->flags & MSG_WAITALL)))
+            break;
+    }
+    return (long)done;
+}
+
+long io_kernel(struct io *io)
+{
+    int saved = errno;
+    long result = sys_from_libc(io->done ? rest_of_call(io) : whole_call(io));
+
+    errno = saved;
+    return result;
+}
+
+long io_receive_now(const struct io *io, size_t limit)
+{
+    struct iov_cursor at = io->at;
+    struct iovec pieces[SLICE_PIECES];
+    struct msghdr message = {.msg_iov = pieces};
+    int flags = (io->flags & (MSG_PEEK | MSG_TRUNC)) | MSG_DONTWAIT;
+
+    slice(&at, limit, &message);
+    if (message.msg_iovlen == 1)
+        return sys(recvfrom, io->fd, pieces->iov_base, pieces->iov_len, flags);
+    return sys(recvmsg, io->fd, &message, flags);
+}

@@ -1,0 +1,209 @@
+/* When a socket leaves the kernel, and how it goes back. */
+#include "sock/promote.h"
+
+#include "base/log.h"
+#include "proc/process.h"
+
+#define NEVER UINT32_MAX
+#define BYTES_FOR_A_MESSAGE 8192
+#define LEAST_RETRY_HEAT 16
+#define MOST_FAILURES 12
+
+/* How long the first calls wait for the rendezvous when settings.promote_after is 0. */
+#define EAGER_WAIT (500 * MILLISECOND)
+
+uint32_t sock_promoted_count;
+
+void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason)
+{
+    bool promoted = path != SHUNT_PATH_KERNEL;
+
+    if (promoted || reason)
+        log_at(LOG_INFO, "descriptor %d: %s%s%s", sock->stats.fd, path_name(path),
+               reason ? ", because " : "", reason_texts[reason].cause);
+    if (promoted != sock->promoted) {
+        store_relaxed(&sock_promoted_count, sock_promoted_count + (promoted ? 1 : -1));
+        stats.promotions += promoted;
+        stats.retreats += !promoted && reason;
+    }
+    sock->promoted = promoted;
+    sock->stats.path = path;
+    sock->stats.reason = reason;
+}
+
+void sock_own(struct sock *sock)
+{
+    if (sock->file.share) {
+        sock->file.share->wake_tid = stats.wake_tid;
+        exchange(&sock->file.share->pid, process.pid);
+    }
+}
+
+static void disown(struct sock *sock)
+{
+    if (sock->file.share)
+        compare_swap(&sock->file.share->pid, process.pid, 0);
+}
+
+static uint32_t next_threshold(struct sock *sock, enum reason reason)
+{
+    if (sock->pinned || reason == REASON_PEER_REMOTE || reason == REASON_PATHS ||
+        reason == REASON_RULE || reason == REASON_SANDBOX)
+        return NEVER;
+    if (reason == REASON_COLD)
+        return settings.promote_after;
+    if (reason != REASON_OFF && reason != REASON_QUIESCED && sock->failures < MOST_FAILURES)
+        sock->failures++;
+    return (uint32_t)min_u64(max_u64(settings.promote_after, LEAST_RETRY_HEAT) << sock->failures, NEVER - 1);
+}
+
+void sock_cool(struct sock *sock, enum reason reason)
+{
+    sock_set_path(sock, SHUNT_PATH_KERNEL, reason ? sock->pinned ?: reason : REASON_NONE);
+    sock->hot = sock->send.started = sock->receive.started = false;
+    sock->leaving = REASON_NONE;
+    sock->heat = 0;
+    sock->threshold = next_threshold(sock, reason);
+    disown(sock);
+}
+
+static void drop_watcher_if_pinned(struct sock *sock)
+{
+    if (sock->pinned && !sock->hot && sock->watcher)
+        sock->watcher->drop(sock->watcher);
+}
+
+enum retreat_result sock_step_back(struct sock *sock, int fd, enum reason reason)
+{
+    sock_change_begin(sock);
+    if (!sock->leaving)
+        sock->leaving = reason;
+    enum retreat_result result = sock->ops->retreat(sock, fd);
+    if (result == RETREAT_DONE)
+        sock_cool(sock, sock->leaving);
+    else if (result == RETREAT_STRANDED)
+        disown(sock);
+    sock_change_end(sock);
+    drop_watcher_if_pinned(sock);
+    return result;
+}
+
+void sock_leave(struct sock *sock, enum reason reason)
+{
+    if (sock->hot && sock_step_back(sock, sock->stats.fd, reason) == RETREAT_PENDING)
+        sock_attend_later(sock);
+}
+
+enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason)
+{
+    uint64_t start = 0;
+
+    for (;;) {
+        enum retreat_result result = RETREAT_DONE;
+
+        lock_take(&table_lock);
+        if (table_get(fd) == &sock->file && sock->hot)
+            result = sock_step_back(sock, fd, reason);
+        lock_release(&table_lock);
+        if (result != RETREAT_PENDING)
+            return result;
+
+        uint64_t now = clock_now();
+        start = start ?: now;
+        if (now - start > RETREAT_WAIT) {
+            sock_attend_later(sock);
+            return result;
+        }
+        sys_sleep(10 * MICROSECOND + (now - start) / 8);
+    }
+}
+
+enum retreat_result sock_pin(struct sock *sock, int fd, enum reason reason)
+{
+    lock_take(&table_lock);
+    if (table_get(fd) == &sock->file && !sock->pinned) {
+        sock->pinned = reason;
+        if (!sock->hot && sock->stats.reason != REASON_LISTENER)
+            sock->stats.reason = reason;
+        drop_watcher_if_pinned(sock);
+    }
+    lock_release(&table_lock);
+    return sock_retreat(sock, fd, reason);
+}
+
+static enum reason obstacle(const struct sock *sock)
+{
+    if (sock->pinned)
+        return sock->pinned;
+    if (process.sandboxed)
+        return REASON_SANDBOX;
+    if (!settings.paths)
+        return REASON_PATHS;
+    if (load_relaxed(&stats.off) || process.exiting)
+        return REASON_OFF;
+    return sock_is_shared(sock) ? REASON_SHARED : REASON_NONE;
+}
+
+static void look_for_path(struct sock *sock, int fd)
+{
+    if (signal_in_handler())
+        return;
+    thread_record();
+    if (!obstacle(sock))
+        service_start(&sock_service);
+
+    lock_take(&table_lock);
+    if (table_get(fd) == &sock->file && !sock->hot) {
+        sock_change_begin(sock);
+        /* Name ourselves before looking for other users. sock_touch() does the reverse. */
+        if (!obstacle(sock))
+            sock_own(sock);
+        enum reason reason = obstacle(sock);
+        if (!reason)
+            reason = service_is_running() ? sock->ops->promote(sock, fd) : REASON_RESOURCES;
+        if (reason)
+            sock_cool(sock, reason);
+        sock->hot = !reason;
+        sock_change_end(sock);
+        if (!reason)
+            sock_attend_later(sock);
+    }
+    lock_release(&table_lock);
+}
+
+/* With `patient`, also waits for a peer that has not come yet. */
+static bool await_path(struct sock *sock, int fd, uint64_t wait_ns, bool patient)
+{
+    for (uint64_t start = clock_now(), now = start;; now = clock_now()) {
+        lock_take(&table_lock);
+        bool hot = table_get(fd) == &sock->file && sock->hot;
+        if (hot)
+            sock_tick(sock, now);
+        lock_release(&table_lock);
+
+        if (hot && sock->ops->start(sock, fd))
+            return true;
+        if (!hot || now - start >= wait_ns || (!patient && sock->stats.reason != REASON_MEETING))
+            return false;
+        sys_sleep(20 * MICROSECOND + (now - start) / 8);
+    }
+}
+
+bool sock_promote(struct sock *sock, int fd, uint64_t wait_ns)
+{
+    if (!sock->hot)
+        look_for_path(sock, fd);
+    return await_path(sock, fd, wait_ns, true);
+}
+
+void sock_warm(struct sock *sock, int fd, size_t bytes)
+{
+    if (sock->hot || sock->threshold == NEVER)
+        return;
+    sock->heat += 1 + (uint32_t)(bytes / BYTES_FOR_A_MESSAGE);
+    if (sock->heat <= sock->threshold)
+        return;
+    look_for_path(sock, fd);
+    if (!settings.promote_after)
+        await_path(sock, fd, EAGER_WAIT, false);
+}

@@ -1,0 +1,254 @@
+/* A socket's life: its making, its use after a fork, its handing over and its close. */
+#include "sock/sock.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+#include "proc/process.h"
+#include "sock/promote.h"
+
+struct pool sock_pool = POOL_OF(struct sock);
+
+static struct sock *sock_of(struct file *file)
+{
+    return container_of(file, struct sock, file);
+}
+
+void sock_change_begin(struct sock *sock)
+{
+    if (sock->watcher)
+        sock->watcher->before_change(sock->watcher);
+    sock_lock(sock, false);
+    sock_lock(sock, true);
+}
+
+void sock_change_end(struct sock *sock)
+{
+    sock_unlock(sock, true);
+    sock_unlock(sock, false);
+    if (sock->watcher)
+        sock->watcher->after_change(sock->watcher);
+}
+
+void sock_arm(struct sock *sock, struct sleep_plan *plan)
+{
+    sock->sleepers++;
+    if (sock->promoted)
+        sock->ops->arm(sock, plan);
+}
+
+void sock_disarm(struct sock *sock)
+{
+    if (sock->sleepers && !--sock->sleepers && sock->promoted)
+        sock->ops->arm(sock, NULL);
+}
+
+bool sock_call_kernel(struct sock *sock, struct io *io, long *result)
+{
+    struct side *side = io->sending ? &sock->send : &sock->receive;
+    uint32_t serial = sock->serial;
+
+    side->in_kernel++;
+    sock_unlock(sock, io->sending);
+    self.kernel_calls++;
+    store_release(&self.record->spinning_on, NULL);
+    *result = io_kernel(io);
+    sock_lock(sock, io->sending);
+    if (sock->serial != serial)
+        return false;
+    side->in_kernel--;
+    return true;
+}
+
+/* Under table_lock, in a fork child. The parent's threads may have been anywhere in the socket. */
+static void adopt(struct sock *sock)
+{
+    if (sock->stats.generation == stats.generation)
+        return;
+
+    sock->stats = (struct stats_socket){.generation = stats.generation,
+                                        .fd = sock->stats.fd,
+                                        .kind = sock->stats.kind,
+                                        .path = sock->stats.path,
+                                        .reason = sock->stats.reason};
+    sock->send.lock = sock->receive.lock = (struct biased){0};
+    sock->send.in_kernel = sock->receive.in_kernel = 0;
+    sock->sleepers = sock->heat = 0;
+    sock->file.counted = false;
+    sock->watcher = NULL;
+    sock_change_begin(sock);
+    sock->ops->inherit(sock);
+    sock_change_end(sock);
+}
+
+/* The owner notices within a sweep even if we may not signal it. If it is stopped we go on, and it
+ * finds the second user before it sends again. */
+static void await_owner(const struct share *share)
+{
+    int pid = load_acquire(&share->pid);
+    if (!pid || pid == process.pid || process.sandboxed)
+        return;
+
+    uint64_t deadline = clock_now() + RETREAT_WAIT;
+    bool alive = sys(tgkill, pid, share->wake_tid, RENDEZVOUS_SIGNAL) != -ESRCH;
+    while (alive && load_acquire(&share->pid) == pid && clock_now() < deadline) {
+        sys_sleep(50 * MICROSECOND);
+        alive = sys(tgkill, pid, share->wake_tid, 0) != -ESRCH;
+    }
+}
+
+NOINLINE void sock_touch(struct sock *sock, int fd)
+{
+    lock_take(&table_lock);
+    bool current = table_get(fd) == &sock->file;
+    uint32_t serial = sock->serial;
+    struct share *share = sock->file.share;
+    if (current) {
+        adopt(sock);
+        share_join(&sock->file);
+    }
+    lock_release(&table_lock);
+    if (!current)
+        return;
+
+    /* Count ourselves before looking for an owner. look_for_path() does the reverse. */
+    if (share)
+        await_owner(share);
+    sock_retreat(sock, fd, REASON_SHARED);
+    if (sock->serial == serial)
+        store_release(&sock->file.epoch, stats.generation);
+}
+
+static bool before_fork(struct file *file)
+{
+    struct sock *sock = sock_of(file);
+
+    if (sock->hot && !sock->leaving)
+        sock_own(sock);
+    return sock->hot || sock->send.in_kernel || sock->receive.in_kernel;
+}
+
+/* The kernel would let another thread's call go on after the close, so let it get there. */
+static void await_spinners(struct sock *sock)
+{
+    uint64_t deadline = clock_now() + RETREAT_WAIT;
+
+    while (thread_spins_on(sock) && clock_now() < deadline)
+        sys_sleep(20 * MICROSECOND);
+    sys_sleep(200 * MICROSECOND);
+}
+
+static void before_close(struct file *file, int fd)
+{
+    struct sock *sock = sock_of(file);
+    struct watcher *watcher = sock->watcher;
+
+    if (file->epoch != stats.generation && file->descriptors == 1)
+        return;
+    /* The real set keeps it under a number that we could no longer use. */
+    if (file->descriptors > 1 && watcher && watcher->fd == fd &&
+        sock->stats.generation == stats.generation)
+        sock_pin(sock_use(fd) ?: sock, fd, REASON_EPOLL);
+    if (!sock->promoted || file->epoch != stats.generation)
+        return;
+
+    bool spinning = thread_spins_on(sock);
+    if (spinning || (file->descriptors == 1 && (file->share || sock->receive.in_kernel)))
+        sock_retreat(sock, fd, REASON_SHUTDOWN);
+    if (spinning)
+        await_spinners(sock);
+}
+
+static void add_counts(struct stats_count *sum, const struct stats_count *counts)
+{
+    sum->bytes += counts->bytes;
+    sum->messages += counts->messages;
+    sum->eagains += counts->eagains;
+    sum->errors += counts->errors;
+}
+
+static void closed(struct file *file, int fd, bool open)
+{
+    struct sock *sock = sock_of(file);
+
+    if (file->descriptors) {
+        if (sock->stats.fd == fd)
+            sock->stats.fd = table_descriptor_of(file);
+        return;
+    }
+
+    adopt(sock);
+    if (sock->watcher) {
+        if (!open)
+            sock->watcher->fd = -1;
+        sock->watcher->drop(sock->watcher);
+    }
+    sock_change_begin(sock);
+    sock->ops->close(sock, open && file->epoch == stats.generation ? fd : -1);
+    sock_cool(sock, REASON_NONE);
+    sock->serial++;
+    sock->send.in_kernel = sock->receive.in_kernel = 0;
+    sock->stats.kind = STATS_FREE;
+    sock_change_end(sock);
+    biased_forget(&sock->receive.lock, HOLD_RECEIVE);
+    biased_forget(&sock->send.lock, HOLD_SEND);
+
+    add_counts(&stats.closed_sent.fast, &sock->stats.sent.fast);
+    add_counts(&stats.closed_sent.kernel, &sock->stats.sent.kernel);
+    add_counts(&stats.closed_received.fast, &sock->stats.received.fast);
+    add_counts(&stats.closed_received.kernel, &sock->stats.received.kernel);
+    /* Whoever was handed the socket may still use it. */
+    file->counted &= !sock->pinned;
+    share_leave(file);
+    pool_put(&sock_pool, sock);
+}
+
+static void hand_over(struct file *file, int fd, int cause)
+{
+    struct sock *sock = sock_of(file);
+
+    if (sock_use(fd) != sock || sock_pin(sock, fd, (enum reason)cause) != RETREAT_STRANDED)
+        return;
+    lock_take(&table_lock);
+    if (table_get(fd) == file && sock->hot) {
+        sock_change_begin(sock);
+        sock->ops->abandon(sock, fd, cause != REASON_INHERITED);
+        sock_change_end(sock);
+    }
+    lock_release(&table_lock);
+}
+
+static const struct file_ops sock_file_ops = {before_fork, before_close, closed, hand_over};
+
+struct sock *sock_create(int fd, enum stats_kind kind, const struct sock_ops *ops)
+{
+    process_init();
+    share_watch_forks();
+    table_forget(fd);
+    if (!process_is_self())
+        return NULL;
+
+    lock_take(&table_lock);
+    stats.sockets = &sock_pool;
+    struct sock *sock = pool_get(&sock_pool);
+    if (sock) {
+        if (sock->stats.generation != stats.generation)
+            sock->send.lock = sock->receive.lock = (struct biased){0};
+        memset(sock, 0, offsetof(struct sock, send));
+        sock->stats.generation = stats.generation;
+        sock->stats.fd = fd;
+        sock->pinned = fd <= STDERR_FILENO ? REASON_STDIO : REASON_NONE;
+        sock->stats.reason = sock->pinned ?: REASON_COLD;
+        sock->threshold = settings.promote_after;
+        sock->ops = ops;
+        sock->file = (struct file){.ops = &sock_file_ops, .epoch = stats.generation, .kind = FILE_SOCK};
+        if (table_put(fd, &sock->file)) {
+            sock->stats.kind = kind;
+        } else {
+            pool_put(&sock_pool, sock);
+            sock = NULL;
+        }
+    }
+    lock_release(&table_lock);
+    return sock;
+}

@@ -1,0 +1,370 @@
+#include "sock/stream.h"
+
+#include <fcntl.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+
+#include "base/real.h"
+#include "control/rules.h"
+#include "proc/process.h"
+
+/* About this often a message takes the kernel, so that a firewall rule added later takes hold. */
+#define FIREWALL_PERIOD SECOND
+
+/* In the order in which they are tried. */
+static const struct stream_path *const paths[] = {&local_stream_path};
+
+static void notify(void *sock)
+{
+    sock_attend_now(sock);
+}
+
+static bool name_of(long call, int fd, struct address *address)
+{
+    struct sockaddr_in6 name;
+    socklen_t size = sizeof name;
+
+    return sys_call(call, fd, (long)&name, (long)&size, 0, 0, 0) == 0 &&
+           address_from_name(&name, size, address);
+}
+
+/* `fd`, or -1 if the socket was closed behind our back and the number may be another's. */
+static int checked(const struct stream *stream, int fd)
+{
+    return sys_cookie(fd) == stream->cookie ? fd : -1;
+}
+
+static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
+{
+    struct stream *stream = stream_of(sock);
+    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie};
+
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        struct flow header = {.path = paths[i], .reason = REASON_MEETING, .owner = sock, .notify = notify};
+        if (!(stream->untried & 1u << paths[i]->id))
+            continue;
+        stream->untried &= ~(1u << paths[i]->id);
+        stream->flow = paths[i]->open(fd, &ends, &header);
+        if (stream->flow) {
+            sock_set_path(sock, SHUNT_PATH_KERNEL, REASON_MEETING);
+            return REASON_NONE;
+        }
+        so_far = REASON_RESOURCES;
+    }
+    return so_far;
+}
+
+static enum reason promote(struct sock *sock, int fd)
+{
+    struct stream *stream = stream_of(sock);
+    uint8_t state = 0;
+    long flags = sys(fcntl, fd, F_GETFL);
+
+    sys_get_option(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof state);
+    if (state == TCP_LISTEN)
+        return REASON_LISTENER;
+    if (state == TCP_SYN_SENT || state == TCP_SYN_RECV)
+        return REASON_COLD;
+    if (state != TCP_ESTABLISHED || !name_of(SYS_getsockname, fd, &sock->stats.local) ||
+        !name_of(SYS_getpeername, fd, &sock->stats.peer))
+        return sock->stats.sent.kernel.bytes + sock->stats.received.kernel.bytes ? REASON_SHUTDOWN : REASON_COLD;
+    if ((flags & O_ASYNC) || stream_needs_kernel(fd))
+        return REASON_OPTION;
+
+    sock->nonblocking = flags & O_NONBLOCK;
+    stream->cookie = sys_cookie(fd);
+    stream->send_stopped = false;
+    stream->untried = rules_paths(sock->accepted ? ROLE_TCP_SERVER : ROLE_TCP_CLIENT,
+                                  &sock->stats.local, &sock->stats.peer);
+    return open_next_path(sock, fd, stream->untried ? REASON_PATHS : REASON_RULE);
+}
+
+static void count_written_back(struct sock *sock)
+{
+    struct stream *stream = stream_of(sock);
+    uint64_t total = load_relaxed(&stream->flow->written_back);
+
+    sock->stats.written_back += total - stream->written_back;
+    stream->written_back = total;
+}
+
+static void close_flow(struct sock *sock)
+{
+    struct stream *stream = stream_of(sock);
+    struct flow *flow = stream->flow;
+
+    count_written_back(sock);
+    stream->written_back = 0;
+    stream->error = stream->error ?: flow->error;
+    stream->flow = NULL;
+    stream->quick = false;
+    sock->stats.queue_now = sock->stats.queue_limit = 0;
+    flow->path->close(flow);
+}
+
+bool stream_start(struct sock *sock, int fd, bool sending)
+{
+    struct stream *stream = stream_of(sock);
+    struct side *side = sending ? &sock->send : &sock->receive;
+
+    if (side->started || !sock->promoted || sock->leaving || side->in_kernel)
+        return side->started;
+    if (sending ? stream->send_stopped : process_has_calls())
+        return false;
+    (sending ? stream->flow->path->start_send : stream->flow->path->start_receive)(stream->flow, fd);
+    return side->started = true;
+}
+
+static bool start(struct sock *sock, int fd)
+{
+    for (int sending = 0; sending < 2; sending++) {
+        sock_lock(sock, sending);
+        if (table_get(fd) == &sock->file)
+            stream_start(sock, fd, sending);
+        sock_unlock(sock, sending);
+    }
+    return sock->promoted && !sock->leaving;
+}
+
+/* The receiving side starts at the program's next read: until then a thread may be in a poll()
+ * that knows nothing of the flow. */
+static void attach(struct sock *sock, int fd, uint64_t now)
+{
+    struct stream *stream = stream_of(sock);
+    struct sleep_plan unused = {0};
+
+    stream->firewall_at = now;
+    stream->firewall_due = false;
+    stream_shadow_options(stream, fd);
+    sock_set_path(sock, stream->flow->path->id, REASON_NONE);
+    stream_start(sock, fd, true);
+    if (sock->sleepers)
+        stream->flow->path->arm(stream->flow, &unused);
+}
+
+static void follow_meeting(struct sock *sock, uint64_t now)
+{
+    struct stream *stream = stream_of(sock);
+    enum flow_state state = load_acquire(&stream->flow->state);
+    enum reason reason = load_relaxed(&stream->flow->reason);
+
+    if (state == FLOW_MEETING && (!reason || reason == sock->stats.reason))
+        return;
+
+    int fd = checked(stream, sock->stats.fd);
+    sock_change_begin(sock);
+    if (fd < 0 || state == FLOW_FAILED) {
+        close_flow(sock);
+        reason = fd < 0 ? REASON_UNSEEN : open_next_path(sock, fd, reason);
+        if (reason)
+            sock_cool(sock, reason);
+    } else if (state == FLOW_MEETING) {
+        sock_set_path(sock, SHUNT_PATH_KERNEL, reason);
+    } else {
+        attach(sock, fd, now);
+    }
+    sock_change_end(sock);
+}
+
+static bool tick(struct sock *sock, uint64_t now)
+{
+    struct stream *stream = stream_of(sock);
+    bool again = false;
+
+    if (!sock->promoted)
+        follow_meeting(sock, now);
+    if (!sock->promoted)
+        return false;
+
+    struct flow *flow = stream->flow;
+    if (now >= stream->firewall_at + FIREWALL_PERIOD) {
+        stream->firewall_at = now;
+        store_relaxed(&stream->firewall_due, true);
+    }
+    store_relaxed(&stream->quick, false);
+    if (flow->path->due(flow, now, &again) && sock->send.started) {
+        sock_lock(sock, true);
+        flow->path->tick(flow, checked(stream, sock->stats.fd), now);
+        sock_unlock(sock, true);
+    }
+    count_written_back(sock);
+    sock->stats.queue_now = flow->unread;
+    sock->stats.queue_limit = flow->capacity;
+
+    enum reason reason = load_relaxed(&flow->reason);
+    if (reason == REASON_UNSEEN || reason == REASON_PEER_BROKE)
+        sock->pinned = sock->pinned ?: reason;
+    if (!reason && sock->receive.started && process_has_calls())
+        reason = REASON_UNSEEN;
+    if (reason)
+        sock_leave(sock, reason);
+    return again && !reason;
+}
+
+/* Resets the connection, and leaves the one-shot error for whoever reads next. */
+static void disconnect(int fd)
+{
+    struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
+
+    sys(connect, fd, &nowhere, sizeof nowhere);
+}
+
+static enum retreat_result retreat(struct sock *sock, int fd)
+{
+    struct stream *stream = stream_of(sock);
+    enum retreat_result result = RETREAT_DONE;
+
+    if (sock->promoted) {
+        fd = checked(stream, fd);
+        stream->quick = sock->send.started = false;
+        result = stream->flow->path->retreat(stream->flow, fd);
+        stream_restore_options(stream, fd);
+        /* The stream may have a hole, which must not pass for data or a clean end. */
+        if (stream->flow->reason == REASON_PEER_BROKE && result == RETREAT_DONE)
+            disconnect(fd);
+    }
+    if (result == RETREAT_DONE && stream->flow)
+        close_flow(sock);
+    return result;
+}
+
+static void abandon(struct sock *sock, int fd, bool surely)
+{
+    struct stream *stream = stream_of(sock);
+    struct stream_view view;
+
+    if (!sock->receive.started || stream->abandoned)
+        return;
+    flow_call(stream->flow, peek, &view);
+    /* The reset also drops what the kernel holds, which this process may still want. */
+    if (surely || !view.in_kernel) {
+        disconnect(checked(stream, fd));
+        stream->abandoned = true;
+    }
+}
+
+static void inherit(struct sock *sock)
+{
+    struct stream *stream = stream_of(sock);
+
+    stream->quick = stream->shadowed = sock->send.started = false;
+    if (!stream->flow)
+        return;
+    stream->flow->written_back = stream->written_back = 0;
+    stream->flow->path->inherit(stream->flow);
+    sock->leaving = REASON_SHARED;
+}
+
+static void close_stream(struct sock *sock, int fd)
+{
+    struct stream *stream = stream_of(sock);
+    struct linger reset = {1, 0};
+
+    /* Closing with unread input resets the connection. */
+    if (sock->promoted && fd >= 0 && retreat(sock, fd) != RETREAT_DONE && !sock->file.share &&
+        !sock->pinned)
+        sys(setsockopt, checked(stream, fd), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    if (stream->flow)
+        close_flow(sock);
+}
+
+static unsigned ready(struct sock *sock, unsigned events, struct edges *edges)
+{
+    struct stream *stream = stream_of(sock);
+    struct flow *flow = stream->flow;
+    unsigned found = 0;
+
+    if (likely(sock->receive.started))
+        found = flow_call(flow, ready, edges);
+    if (found & POLLIN)
+        found |= POLLRDNORM;
+    if (events & (POLLOUT | POLLWRNORM))
+        found |= sock->send.started && !sock->send.in_kernel && !process_has_calls() && flow_call(flow, writable)
+                     ? POLLOUT | POLLWRNORM
+                     : READY_ASK_KERNEL;
+    if (unlikely(stream->error | flow->error))
+        found |= POLLERR | READY_ASK_KERNEL;
+    return found & (events | POLLERR | READY_ASK_KERNEL);
+}
+
+static void arm(struct sock *sock, struct sleep_plan *plan)
+{
+    flow_call(stream_of(sock)->flow, arm, plan);
+}
+
+static bool bells(struct sock *sock, void (*visit)(struct watcher *, struct bell_pull))
+{
+    struct flow *flow = stream_of(sock)->flow;
+    struct bell_pull pull = flow->path->bell(flow, visit != NULL);
+
+    if (visit && pull.bell)
+        visit(sock->watcher, pull);
+    return pull.bell;
+}
+
+static long bind_stream(struct sock *sock, int fd, const struct sockaddr *name, socklen_t size)
+{
+    (void)sock;
+    return sys_from_libc(real(bind)(fd, name, size));
+}
+
+static long connect_stream(struct sock *sock, int fd, const struct sockaddr *name, socklen_t size)
+{
+    if (sock->hot && name && size >= sizeof name->sa_family && name->sa_family == AF_UNSPEC)
+        sock_retreat(sock, fd, REASON_COLD);
+
+    long result = sys_from_libc(real(connect)(fd, name, size));
+    if (!result && !settings.promote_after)
+        sock_warm(sock, fd, 0);
+    return result;
+}
+
+static long shutdown_stream(struct sock *sock, int fd, int how)
+{
+    struct stream *stream = stream_of(sock);
+
+    if (how == SHUT_RD || how == SHUT_RDWR)
+        sock_pin(sock, fd, REASON_SHUTDOWN);
+    if (how == SHUT_WR) {
+        sock_lock(sock, true);
+        if (sock->promoted && !sock->leaving)
+            stream->flow->path->stop_send(stream->flow, fd);
+        stream->quick = sock->send.started = false;
+        stream->send_stopped = true;
+        sock_unlock(sock, true);
+    }
+    return sys_from_libc(real(shutdown)(fd, how));
+}
+
+int stream_take_error(struct stream *stream, int fd)
+{
+    int error = exchange(&stream->error, 0);
+
+    if (stream->flow && !error)
+        error = exchange(&stream->flow->error, 0);
+    /* It stands in for any that our own write-back has drawn. */
+    if (error)
+        sys_option(fd, SOL_SOCKET, SO_ERROR);
+    return error;
+}
+
+const struct sock_ops stream_ops = {
+    .send = stream_send,
+    .receive = stream_receive,
+    .ready = ready,
+    .arm = arm,
+    .bells = bells,
+    .promote = promote,
+    .retreat = retreat,
+    .abandon = abandon,
+    .inherit = inherit,
+    .close = close_stream,
+    .tick = tick,
+    .start = start,
+    .set_option = stream_set_option,
+    .get_option = stream_get_option,
+    .unread = stream_unread,
+    .bind = bind_stream,
+    .connect = connect_stream,
+    .shutdown = shutdown_stream,
+};

@@ -1,0 +1,91 @@
+/* TCP semantics, written once for every path. stream.c has the flow's life and the options,
+ * stream_send.c and stream_receive.c the data. */
+#pragma once
+
+#include "sock/sock.h"
+
+struct stream {
+    struct flow *flow;
+    uint64_t cookie;
+    uint64_t firewall_at; /* when the kernel was last given a message to judge */
+    uint64_t asked_at;    /* when a read last asked the kernel */
+    uint64_t written_back; /* the part of the flow's that the statistics have */
+    int error;            /* a one-shot error that a past flow consumed */
+    unsigned untried;     /* paths, a bit each */
+    bool quick;           /* stream_send_quick() may be used; each tick clears it */
+    bool firewall_due;
+    bool send_stopped;
+    bool abandoned; /* we reset it for the sake of other programs, and read on ourselves */
+
+    /* While it is promoted the real socket has TCP_NODELAY and no TCP_CORK, or bytes that take the
+     * kernel would wait 40 ms for an acknowledgement that no reply on the lane carries. */
+    bool shadowed, nodelay, cork;
+    bool kernel_holds_more; /* its last kernel send had MSG_MORE */
+};
+
+_Static_assert(sizeof(struct stream) <= sizeof((struct sock *)0)->state, "it must fit");
+
+static ALWAYS_INLINE struct stream *stream_of(struct sock *sock)
+{
+    return (struct stream *)sock->state;
+}
+
+/* Under the side's lock: starts it on the path if it can be. Returns whether it is started. */
+bool stream_start(struct sock *sock, int fd, bool sending);
+
+static inline bool stream_has_error(const struct stream *stream)
+{
+    return stream->error || (stream->flow && stream->flow->error);
+}
+
+/* Under either lock: returns and clears the saved one-shot error. */
+int stream_take_error(struct stream *stream, int fd);
+
+/* Whether -errno from a call on the real socket was its one-shot error. */
+static inline bool is_socket_error(long result)
+{
+    return result == -ECONNRESET || result == -ETIMEDOUT || result == -ECONNABORTED ||
+           result == -EHOSTUNREACH || result == -ENETUNREACH;
+}
+
+/* Under the sending lock: sends what MSG_MORE or TCP_CORK held back. */
+void stream_push(struct sock *sock, int fd);
+
+enum io_status stream_send(struct sock *sock, struct io *io);
+enum io_status stream_receive(struct sock *sock, struct io *io);
+long stream_unread(struct sock *sock, int fd);
+
+long stream_set_option(struct sock *sock, int fd, int level, int name, const void *value,
+                       socklen_t size);
+long stream_get_option(struct sock *sock, int fd, int level, int name, void *value, socklen_t *size);
+
+/* Whether the socket has an option that only the kernel honours. */
+bool stream_needs_kernel(int fd);
+
+/* Inside a change. */
+void stream_shadow_options(struct stream *stream, int fd);
+void stream_restore_options(struct stream *stream, int fd);
+
+/* Flags that change nothing on a path. */
+#define STREAM_PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CONFIRM | MSG_DONTROUTE)
+
+/* The usual send, with nothing in its way. Returns how much it took; the caller makes any rest of
+ * the call in full. */
+static ALWAYS_INLINE size_t stream_send_quick(struct sock *sock, int fd, const void *data,
+                                              size_t size)
+{
+    struct stream *stream = stream_of(sock);
+    struct iovec iov = {(void *)data, size};
+    struct iov_cursor at = {&iov, 0};
+    size_t sent = 0;
+
+    if (sock->ops != &stream_ops || !size || !biased_try(&sock->send.lock, HOLD_SEND))
+        return 0;
+    if (likely(load_relaxed(&stream->quick)) &&
+        likely(local_stream_path.send(stream->flow, fd, &at, size, false, &sent) == SEND_DONE)) {
+        sock->stats.sent.fast.bytes += size;
+        sock->stats.sent.fast.messages++;
+    }
+    biased_drop(HOLD_SEND);
+    return sent;
+}

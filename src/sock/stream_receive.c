@@ -1,0 +1,346 @@
+#include <sys/ioctl.h>
+
+#include "proc/process.h"
+#include "sock/stream.h"
+
+/* Consumed at a time, so that the sender refills while we copy. */
+#define CHUNK ((size_t)64 * 1024)
+
+/* A program that spins on empty reads hears this soon of what a path cannot know. */
+#define ASK_PERIOD (100 * MICROSECOND)
+
+#define UNREAD_WAIT (100 * MILLISECOND)
+
+enum step {
+    STEP_AGAIN,
+    STEP_EMPTY,
+    STEP_BUSY,
+    STEP_DONE,   /* io->result is set */
+    STEP_CLOSED, /* the same, and the socket is gone */
+};
+
+static ALWAYS_INLINE size_t span_bytes(const struct stream_view *view)
+{
+    return view->spans[0].iov_len + view->spans[1].iov_len;
+}
+
+static ALWAYS_INLINE enum step finish(struct io *io, long result)
+{
+    io_finish(io, result);
+    return STEP_DONE;
+}
+
+/* The kernel's stream has ended, cleanly or with `result`, and the path has nothing left. */
+static enum step finish_at_end(struct sock *sock, struct io *io, long result)
+{
+    struct stream *stream = stream_of(sock);
+
+    if (stream->abandoned)
+        return finish(io, 0);
+    if (io->done || !io->size)
+        return finish(io, result);
+    /* A peer that died with our bytes unread has reset the connection. */
+    if (!result && sock->promoted) {
+        sock_lock(sock, true);
+        stream_push(sock, io->fd);
+        sock_unlock(sock, true);
+    }
+    return finish(io, stream_has_error(stream) ? -stream_take_error(stream, io->fd) : result);
+}
+
+static enum step after_kernel_read(struct sock *sock, struct io *io, long result)
+{
+    struct stream *stream = stream_of(sock);
+    struct flow *flow = sock->receive.started ? stream->flow : NULL;
+
+    if (result > 0) {
+        if (flow && !(io->flags & MSG_PEEK))
+            flow->path->read_kernel(flow, io->fd, result);
+        io_advance(io, (size_t)result);
+        return STEP_AGAIN;
+    }
+    if (!io->size || (result && !is_socket_error(result) && result != -ENOTCONN))
+        return finish(io, result);
+    /* The error comes after the path's bytes. */
+    if (is_socket_error(result) && !stream->abandoned)
+        stream->error = (int)-result;
+    if (flow && flow->path->read_kernel(flow, io->fd, 0))
+        return STEP_AGAIN;
+    return finish_at_end(sock, io, result);
+}
+
+/* The program's own call, which may sleep. */
+static enum step read_as_asked(struct sock *sock, struct io *io)
+{
+    long result;
+
+    if (!sock_call_kernel(sock, io, &result)) {
+        io->done += result > 0 ? (size_t)result : 0;
+        io_finish(io, result);
+        return STEP_CLOSED;
+    }
+    enum step step = after_kernel_read(sock, io, result);
+    return result > 0 ? finish(io, 0) : step;
+}
+
+static ALWAYS_INLINE void copy_spans(struct io *io, const struct stream_view *view, size_t size)
+{
+    size_t first = min_u64(size, view->spans[0].iov_len);
+
+    if (unlikely(io->flags & MSG_TRUNC)) {
+        iov_advance(&io->at, size);
+        return;
+    }
+    iov_scatter(&io->at, view->spans[0].iov_base, first);
+    if (unlikely(size > first))
+        iov_scatter(&io->at, view->spans[1].iov_base, size - first);
+}
+
+static ALWAYS_INLINE bool read_spans(struct sock *sock, struct io *io,
+                                     const struct stream_view *view, bool peeking)
+{
+    struct iov_cursor before = io->at;
+    size_t unread = span_bytes(view);
+    size_t size = min_u64(min_u64(unread, io->size - io->done), peeking ? SIZE_MAX : CHUNK);
+
+    copy_spans(io, view, size);
+    if (unlikely(!flow_call(stream_of(sock)->flow, consume, view, peeking ? 0 : size))) {
+        io->at = before;
+        return false;
+    }
+    io->done += size;
+    io->fast += size;
+    if (unlikely(unread > sock->stats.queue_most))
+        sock->stats.queue_most = (uint32_t)unread;
+    return true;
+}
+
+static void rewind_io(struct io *io)
+{
+    io->at = (struct iov_cursor){io->message->msg_iov, 0};
+    io->done = io->fast = 0;
+}
+
+static NOINLINE enum step read_older_bytes(struct sock *sock, struct io *io,
+                                           const struct stream_view *view)
+{
+    struct flow *flow = stream_of(sock)->flow;
+    long result = io_receive_now(io, min_u64(view->in_kernel, io->size - io->done));
+
+    if (result == -EAGAIN)
+        return !sock->receive.in_kernel && flow->path->read_kernel(flow, io->fd, result) ? STEP_AGAIN : STEP_EMPTY;
+
+    enum step step = after_kernel_read(sock, io, result);
+    if (result <= 0 || !(io->flags & MSG_PEEK))
+        return step;
+    if (io->done == view->in_kernel && span_bytes(view) && !read_spans(sock, io, view, true)) {
+        rewind_io(io);
+        return STEP_AGAIN;
+    }
+    return finish(io, 0);
+}
+
+static bool is_still_empty(struct flow *flow)
+{
+    struct stream_view view;
+
+    flow->path->peek(flow, &view);
+    return !span_bytes(&view) && view.state != VIEW_BUSY;
+}
+
+/* The path has nothing, but the kernel may. */
+static NOINLINE enum step read_newer_bytes(struct sock *sock, struct io *io, enum view_state state)
+{
+    size_t limit = io->size - io->done;
+    long result = 1;
+
+    if (state == VIEW_LOOSE) {
+        char byte;
+        int held = 0;
+        result = sys(recvfrom, io->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+        if (result > 0) {
+            sys(ioctl, io->fd, FIONREAD, &held);
+            if (!is_still_empty(stream_of(sock)->flow))
+                return STEP_AGAIN;
+            limit = min_u64(limit, max_u64((uint64_t)held, 1));
+        }
+    }
+    if (result > 0)
+        result = io_receive_now(io, limit);
+    if (result == -EAGAIN)
+        return STEP_EMPTY;
+
+    enum step step = after_kernel_read(sock, io, result);
+    return result > 0 && (io->flags & MSG_PEEK) ? finish(io, 0) : step;
+}
+
+/* Takes what there is from both sources: a program may take a short read for "drained". */
+static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
+{
+    struct flow *flow = stream_of(sock)->flow;
+    bool peeking = io->flags & MSG_PEEK;
+    enum step step = STEP_AGAIN;
+
+    while (step == STEP_AGAIN) {
+        struct stream_view view;
+
+        flow_call(flow, peek, &view);
+        if (unlikely(view.in_kernel)) {
+            struct stream_view copy = view;
+            step = read_older_bytes(sock, io, &copy);
+        } else if (span_bytes(&view)) {
+            size_t before = io->done;
+            if (read_spans(sock, io, &view, peeking) &&
+                (peeking || (view.state == VIEW_QUIET && io->done - before == span_bytes(&view))))
+                step = STEP_EMPTY;
+        } else if (unlikely(view.state == VIEW_BUSY)) {
+            step = STEP_BUSY;
+        } else if (view.state == VIEW_QUIET && !io->ask_kernel) {
+            step = STEP_EMPTY;
+        } else {
+            step = read_newer_bytes(sock, io, view.state);
+        }
+        if (io->done == io->size)
+            return finish(io, 0);
+    }
+    return step;
+}
+
+static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum io_status *status)
+{
+    struct flow *flow = stream_of(sock)->flow;
+    struct sleep_plan plan = {0};
+    struct stream_view view;
+    enum step step = STEP_AGAIN;
+
+    sock_arm(sock, &plan);
+    if (plan.grace)
+        await_grace();
+    flow->path->peek(flow, &view);
+    if (plan.fd_count || (view.in_kernel && span_bytes(&view))) {
+        *status = IO_POLL;
+        step = STEP_BUSY;
+    } else if (!span_bytes(&view)) {
+        step = read_as_asked(sock, io);
+    } else if (!io->size) {
+        step = finish(io, 0);
+    }
+    if (step != STEP_CLOSED)
+        sock_disarm(sock);
+    return step;
+}
+
+static NOINLINE enum step give_up(struct sock *sock, struct io *io)
+{
+    struct stream *stream = stream_of(sock);
+    uint64_t now = clock_now();
+
+    if (io->ask_kernel || now - stream->asked_at < ASK_PERIOD)
+        return finish(io, -EAGAIN);
+    stream->asked_at = now;
+    io->ask_kernel = true;
+    return STEP_AGAIN;
+}
+
+static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io, enum io_status *status)
+{
+    if (unlikely(!sock->receive.started) && !stream_start(sock, io->fd, false))
+        return read_as_asked(sock, io);
+    if (unlikely(!io->size))
+        return sleep_in_kernel(sock, io, status);
+
+    enum step step = gather(sock, io);
+    if (step == STEP_DONE)
+        return step;
+
+    bool blocking = sock_may_block(sock, io);
+    if (io->done && (!blocking || !(io->flags & MSG_WAITALL)))
+        return finish(io, 0);
+    if (blocking && io->may_sleep)
+        return sleep_in_kernel(sock, io, status);
+    if (!blocking && (step == STEP_EMPTY || io->may_sleep))
+        return give_up(sock, io);
+    *status = blocking ? IO_WAIT : IO_BUSY;
+    return STEP_BUSY;
+}
+
+/* Whether the descriptor was closed behind our back, and may now be another's. */
+static NOINLINE bool is_stale(struct sock *sock, const struct io *io)
+{
+    return sock->receive.started && !io->checked && sys_cookie(io->fd) != stream_of(sock)->cookie;
+}
+
+static NOINLINE enum io_status receive_unusually(struct sock *sock, struct io *io)
+{
+    /* The kernel cannot wait for bytes of which some lie on the path. */
+    if ((io->flags & MSG_PEEK) && (io->flags & MSG_WAITALL))
+        sock_retreat(sock, io->fd, REASON_CALL);
+    return io->flags & (MSG_OOB | MSG_ERRQUEUE) ? io_finish(io, io_kernel(io)) : IO_WAIT;
+}
+
+__attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct io *io)
+{
+    enum io_status status = IO_DONE;
+    enum step step;
+
+    if (unlikely(io->flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK)) &&
+        receive_unusually(sock, io) == IO_DONE)
+        return IO_DONE;
+
+    sock_lock(sock, false);
+    bool stale = unlikely(!process_is_clean()) && is_stale(sock, io);
+    if (unlikely(stale || table_get(io->fd) != &sock->file)) {
+        sock_unlock(sock, false);
+        if (stale)
+            table_forget(io->fd);
+        return io_finish(io, io->done ? 0 : io_kernel(io));
+    }
+    io->checked = true;
+    do
+        step = receive_once(sock, io, &status);
+    while (unlikely(step == STEP_AGAIN));
+    if (step == STEP_DONE)
+        sock_count(sock, io);
+    sock_unlock(sock, false);
+
+    if (step == STEP_DONE && io->result >= 0) {
+        io->message->msg_namelen = 0;
+        self.fast_reads++;
+        if (sock->promoted)
+            io->message->msg_controllen = io->message->msg_flags = 0;
+        else if (io->result)
+            sock_warm(sock, io->fd, (size_t)io->result);
+    }
+    return status;
+}
+
+long stream_unread(struct sock *sock, int fd)
+{
+    struct stream_view before, after;
+    uint64_t deadline = 0;
+
+    for (;;) {
+        int held = 0;
+
+        sock_lock(sock, false);
+        struct flow *flow = sock->receive.started ? stream_of(sock)->flow : NULL;
+        after = (struct stream_view){.state = VIEW_SAFE};
+        if (flow)
+            flow_call(flow, peek, &after);
+        before = after;
+        long result = 0;
+        if (before.in_kernel || before.state != VIEW_QUIET) {
+            result = sys(ioctl, fd, FIONREAD, &held);
+            if (flow)
+                flow->path->peek(flow, &after);
+        }
+        sock_unlock(sock, false);
+
+        bool steady = before.position == after.position && after.state != VIEW_BUSY;
+        if (!steady && !deadline)
+            deadline = clock_now() + UNREAD_WAIT;
+        if (result < 0 || steady || clock_now() > deadline)
+            return result < 0 ? result : held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
+        sys(sched_yield);
+    }
+}

@@ -1,0 +1,115 @@
+#include <fcntl.h>
+#include <netinet/tcp.h>
+
+#include "base/sys.h"
+#include "sock/stream.h"
+
+void stream_push(struct sock *sock, int fd)
+{
+    struct stream *stream = stream_of(sock);
+
+    if (stream->kernel_holds_more)
+        sys_set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    stream->kernel_holds_more = false;
+    if (sock->send.started)
+        flow_call(stream->flow, push, fd);
+}
+
+/* Returns false if the socket was closed meanwhile. */
+static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *status)
+{
+    struct stream *stream = stream_of(sock);
+    bool on_path = sock->send.started;
+    long result;
+
+    if (on_path && !stream->flow->path->write_back(stream->flow, io->fd)) {
+        *status = sock_may_block(sock, io) ? IO_POLL : io_finish(io, -EAGAIN);
+        return true;
+    }
+    if (unlikely(stream_has_error(stream))) {
+        result = io->done ? 0 : -stream_take_error(stream, io->fd);
+    } else {
+        stream->quick = stream->firewall_due = false;
+        if (stream->shadowed && stream->cork && io->call != IO_TRANSFER) {
+            io->call = IO_MESSAGE;
+            io->flags |= MSG_MORE;
+        }
+        if (stream->shadowed && io->size)
+            stream->kernel_holds_more = (io->flags & MSG_MORE) || (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
+        if (!sock_call_kernel(sock, io, &result)) {
+            *status = io_finish(io, result);
+            io->result += io->done && result > 0 ? result : 0;
+            return false;
+        }
+        /* The kernel would have kept it for the next call. */
+        if (io->done && is_socket_error(result))
+            stream->error = (int)-result;
+    }
+    if (on_path && sock->send.started)
+        stream->flow->path->sent_kernel(stream->flow, result > 0 ? (size_t)result : 0);
+    io->done += result > 0 ? (size_t)result : 0;
+    *status = io_finish(io, result);
+    return true;
+}
+
+static bool needs_kernel(struct sock *sock, const struct io *io)
+{
+    const struct stream *stream = stream_of(sock);
+
+    return !io->size || io->transfer || (io->flags & ~(STREAM_PLAIN_FLAGS | MSG_MORE)) ||
+           io->message->msg_controllen || sock->send.in_kernel || stream->kernel_holds_more ||
+           load_relaxed(&stream->firewall_due) || stream_has_error(stream) || sock_is_shared(sock);
+}
+
+static enum send_result send_by_path(struct sock *sock, struct io *io)
+{
+    struct stream *stream = stream_of(sock);
+    bool more = stream->cork || (io->flags & MSG_MORE);
+    size_t sent = 0;
+    enum send_result result =
+        flow_call(stream->flow, send, io->fd, &io->at, io->size - io->done, more, &sent);
+
+    io->done += sent;
+    io->fast += sent;
+    if (sent) {
+        /* Set before attending. A tick does the reverse, so a quick send is always attended. */
+        if (!stream->quick && !stream->cork && !sock->file.share &&
+            stream->flow->path == &local_stream_path)
+            exchange(&stream->quick, true);
+        sock_attend_later(sock);
+    }
+    return result;
+}
+
+enum io_status stream_send(struct sock *sock, struct io *io)
+{
+    enum send_result result = SEND_KERNEL;
+    enum io_status status;
+
+    if (unlikely(io->flags & MSG_OOB))
+        sock_pin(sock, io->fd, REASON_CALL);
+
+    sock_lock(sock, true);
+    if (unlikely(table_get(io->fd) != &sock->file)) {
+        sock_unlock(sock, true);
+        return io_finish(io, io->done ? 0 : io_kernel(io));
+    }
+    if ((sock->send.started || (sock->promoted && stream_start(sock, io->fd, true))) &&
+        !needs_kernel(sock, io))
+        result = send_by_path(sock, io);
+
+    bool open = true;
+    if (result == SEND_DONE)
+        status = io_finish(io, 0);
+    else if (result == SEND_FULL && !io->may_sleep)
+        status = IO_WAIT;
+    else
+        open = send_by_kernel(sock, io, &status);
+    if (open && status == IO_DONE)
+        sock_count(sock, io);
+    sock_unlock(sock, true);
+
+    if (open && status == IO_DONE && io->result > 0 && !io->fast)
+        sock_warm(sock, io->fd, (size_t)io->result);
+    return status;
+}

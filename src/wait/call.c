@@ -1,0 +1,145 @@
+/* A blocking call is a loop over one that does not block. */
+#include "base/sys.h"
+#include "wait/spin.h"
+#include "wait/wait.h"
+
+/* A full path is given a moment to drain, since the kernel would not have been full yet. */
+#define FULL_WAIT (20 * MICROSECOND)
+#define FULL_WAIT_BLOCKING MILLISECOND
+
+#define BUSY_WAIT (200 * MILLISECOND)
+#define ASK_PERIOD (50 * MICROSECOND)
+
+/* A spin this long would show beside a socket's timeout. */
+#define LONG_SPIN MILLISECOND
+
+static uint64_t timeout_of(const struct io *io)
+{
+    struct timeval time = {0};
+
+    sys_get_option(io->fd, SOL_SOCKET, io->sending ? SO_SNDTIMEO : SO_RCVTIMEO, &time, sizeof time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_usec * MICROSECOND ?: FOREVER;
+}
+
+/* Whether the handler that has just run ends the call, as it would in the kernel. */
+static bool is_interrupted(struct sock *sock, const struct io *io)
+{
+    return sock_may_block(sock, io) && (io->done || !signal_restarts() || timeout_of(io) != FOREVER);
+}
+
+static enum io_status give_up(struct sock *sock, struct io *io, long error)
+{
+    io_finish(io, error);
+    sock_lock(sock, io->sending);
+    if (table_get(io->fd) == &sock->file)
+        sock_count(sock, io);
+    sock_unlock(sock, io->sending);
+    return IO_DONE;
+}
+
+static ALWAYS_INLINE enum io_status try_io(struct sock *sock, struct io *io)
+{
+    return io->sending ? sock->ops->send(sock, io) : sock->ops->receive(sock, io);
+}
+
+static uint64_t spin_limit(struct sock *sock, const struct io *io)
+{
+    if (!io->sending)
+        return FOREVER;
+    return sock_may_block(sock, io) ? FULL_WAIT_BLOCKING : FULL_WAIT;
+}
+
+/* Spins until the call is done, makes progress, is interrupted or should sleep. */
+static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spin)
+{
+    enum io_status status = IO_WAIT;
+    size_t done = io->done;
+    bool timeout_known = false;
+
+    if (!spin_begin(spin, clock_now(), spin_limit(sock, io)))
+        return status;
+    for (uint64_t ask_at = spin->now + ASK_PERIOD; !spin_interrupted(spin) && spin_again(spin);) {
+        io->ask_kernel = spin->now >= ask_at;
+        if (unlikely(io->ask_kernel)) {
+            ask_at = spin->now + ASK_PERIOD;
+            if (!timeout_known && spin->now - spin->start > LONG_SPIN) {
+                timeout_known = true;
+                if (timeout_of(io) != FOREVER)
+                    break;
+            }
+        }
+        status = try_io(sock, io);
+        if (status != IO_WAIT || io->done != done)
+            break;
+    }
+    io->ask_kernel = false;
+
+    bool hit = status != IO_WAIT || io->done != done;
+    spin_end(spin, hit);
+    if (!io->sending)
+        ++*(hit ? &sock->stats.poll_hits : &sock->stats.poll_misses);
+    return status;
+}
+
+static enum io_status await_peer(struct sock *sock, struct io *io)
+{
+    enum io_status status = IO_BUSY;
+
+    for (uint64_t start = clock_now(), waited = 0; status == IO_BUSY; waited = clock_now() - start) {
+        if (waited > FULL_WAIT)
+            sys_sleep(waited / 4);
+        io->may_sleep = waited > BUSY_WAIT;
+        status = try_io(sock, io);
+    }
+    return status;
+}
+
+static enum io_status poll_for(struct sock *sock, struct io *io, uint64_t *deadline)
+{
+    struct pollfd entry = {io->fd, io->sending ? POLLOUT : POLLIN, 0};
+    uint64_t now = clock_now();
+
+    if (!*deadline) {
+        uint64_t timeout = timeout_of(io);
+        *deadline = timeout == FOREVER ? FOREVER : now + timeout;
+    }
+    uint64_t left = *deadline == FOREVER ? FOREVER : *deadline - min_u64(now, *deadline);
+    long result = left ? wait_poll(&entry, 1, left, NULL) : 0;
+    if (!result || (result == -EINTR && is_interrupted(sock, io)))
+        return give_up(sock, io, result ?: -EAGAIN);
+    return try_io(sock, io);
+}
+
+long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
+{
+    struct spin spin = spin_new();
+    struct thread *me = thread_record();
+    uint64_t deadline = 0;
+
+    store_relaxed(&me->spinning_on, sock);
+    while (status != IO_DONE) {
+        size_t done = io->done;
+
+        if (status == IO_BUSY) {
+            status = await_peer(sock, io);
+        } else if (status == IO_POLL) {
+            store_relaxed(&me->spinning_on, NULL);
+            status = poll_for(sock, io, &deadline);
+            spin = spin_new();
+        } else if ((status = spin_on(sock, io, &spin)) != IO_WAIT || io->done != done) {
+            continue;
+        } else if (spin_interrupted(&spin)) {
+            if (is_interrupted(sock, io))
+                status = give_up(sock, io, -EINTR);
+            spin = spin_new();
+        } else {
+            io->may_sleep = true;
+            status = try_io(sock, io);
+            if (sock_may_block(sock, io))
+                spin_slept(spin.now, status != IO_DONE || io->result > 0);
+        }
+        io->may_sleep = false;
+    }
+    store_relaxed(&me->spinning_on, NULL);
+    return io->result;
+}

@@ -1,0 +1,241 @@
+#include <alloca.h>
+
+#include "base/real.h"
+#include "proc/process.h"
+#include "wait/poll.h"
+#include "wait/set.h"
+#include "wait/spin.h"
+
+#define MEMBERS_ON_STACK 512
+
+/* An entry whose socket is promoted. */
+struct member {
+    struct sock *sock;
+    uint32_t serial;
+    uint32_t index : 30;
+    uint32_t armed : 1;
+    uint16_t found;
+};
+
+struct poll {
+    struct pollfd *fds;
+    nfds_t count;
+    const sigset_t *mask;
+    struct member *members, *end;
+    bool any_found, ask_kernel; /* by the last look */
+};
+
+/* Loops poll the same descriptors again and again, so this is kept for a thread's last array. */
+static __thread struct {
+    struct asking asking;
+    uint64_t fingerprint;
+} memory;
+
+bool wait_is_needed(void)
+{
+    return load_relaxed(&sock_promoted_count) || (load_relaxed(&set_count) && !process.sandboxed);
+}
+
+long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+{
+    struct timespec time = clock_to_timespec(timeout);
+    int saved = errno;
+    long result = sys_from_libc(!timeout && !mask ? real(poll)(fds, count, 0)
+                                : real(ppoll)(fds, count, timeout == FOREVER ? NULL : &time, mask));
+
+    errno = saved;
+    return result;
+}
+
+long poll_kernel_and_plan(struct pollfd *fds, nfds_t count, const struct sleep_plan *plan,
+                          uint64_t timeout, const sigset_t *mask)
+{
+    if (!plan->fd_count)
+        return poll_kernel(fds, count, timeout, mask);
+
+    size_t size = (count + plan->fd_count) * sizeof *fds;
+    struct pollfd *all = count <= MEMBERS_ON_STACK ? alloca(size) : pages_get(size);
+    if (!all)
+        return -ENOMEM;
+    memcpy(all, fds, count * sizeof *fds);
+    for (unsigned i = 0; i < plan->fd_count; i++)
+        all[count + i] = (struct pollfd){plan->fds[i], POLLIN, 0};
+
+    long result = poll_kernel(all, count + plan->fd_count, timeout, mask);
+    memcpy(fds, all, count * sizeof *fds);
+    for (unsigned i = 0; i < plan->fd_count && result > 0; i++)
+        result -= all[count + i].revents != 0;
+    if (count > MEMBERS_ON_STACK)
+        pages_put(all, size);
+    return result;
+}
+
+static ALWAYS_INLINE void look(struct poll *poll)
+{
+    unsigned all = 0;
+
+    for (struct member *member = poll->members; member < poll->end; member++) {
+        struct sock *sock = member->sock;
+        unsigned found = READY_ASK_KERNEL;
+
+        sock_lock(sock, false);
+        if (likely(sock->serial == member->serial && sock->promoted))
+            found = sock->ops->ready(sock, (uint16_t)poll->fds[member->index].events, NULL);
+        sock_unlock(sock, false);
+        member->found |= (uint16_t)found;
+        all |= found;
+    }
+    poll->any_found |= (uint16_t)all != 0;
+    poll->ask_kernel = all & READY_ASK_KERNEL;
+}
+
+/* Adds what the paths have to what the kernel has filled in, and counts. */
+static long merge(struct poll *poll, long from_kernel)
+{
+    for (struct member *member = poll->members; member < poll->end; member++) {
+        struct pollfd *entry = &poll->fds[member->index];
+        from_kernel += member->found && !entry->revents;
+        entry->revents |= (short)member->found;
+    }
+    return from_kernel;
+}
+
+/* The kernel first, or a message on a pipe could overtake earlier bytes on a path. */
+static long ask(struct poll *poll, uint64_t now)
+{
+    long result = poll_kernel(poll->fds, poll->count, 0, poll->any_found ? NULL : poll->mask);
+    long own = result;
+
+    if (result > 0) {
+        look(poll);
+        for (struct member *member = poll->members; member < poll->end; member++)
+            own -= member->found && !(poll->fds[member->index].revents & ~member->found) &&
+                   poll->fds[member->index].revents;
+    }
+    asking_done(&memory.asking, now, own > 0);
+    return result == -EINTR && poll->any_found ? 0 : result;
+}
+
+static long sleep_on(struct poll *poll, uint64_t timeout)
+{
+    struct sleep_plan plan = {0};
+    long result = 0;
+
+    for (struct member *member = poll->members; member < poll->end; member++) {
+        sock_lock(member->sock, false);
+        member->armed = member->sock->serial == member->serial;
+        if (member->armed)
+            sock_arm(member->sock, &plan);
+        sock_unlock(member->sock, false);
+    }
+    if (plan.grace)
+        await_grace();
+    look(poll);
+    if (!poll->any_found)
+        result = poll_kernel_and_plan(poll->fds, poll->count, &plan, timeout, poll->mask);
+
+    for (struct member *member = poll->members; member < poll->end; member++) {
+        sock_lock(member->sock, false);
+        if (member->armed && member->sock->serial == member->serial)
+            sock_disarm(member->sock);
+        sock_unlock(member->sock, false);
+    }
+    if (result >= 0)
+        look(poll);
+    return result;
+}
+
+bool poll_is_interrupted(struct spin *spin, const sigset_t *mask)
+{
+    if (!spin_interrupted(spin))
+        return false;
+    /* The mask would have kept that handler until after the call. */
+    spin->signals = self.signals;
+    return !mask || !sigismember(mask, self.last_signal);
+}
+
+static long wait_on(struct poll *poll, uint64_t timeout)
+{
+    struct spin spin = spin_new();
+    uint64_t start = clock_now();
+    bool spinning = timeout && spin_begin(&spin, start, timeout);
+    bool due = asking_is_due(&memory.asking, start);
+    long result = 0;
+
+    spin.now = start;
+    for (;;) {
+        look(poll);
+        /* A wait that is about to sleep asks the kernel by doing so. */
+        if (poll->any_found || spinning || !timeout) {
+            due |= poll->ask_kernel || (!poll->any_found && !timeout &&
+                                        (!asking_may_skip(&memory.asking) || poll->mask));
+            if (due)
+                result = ask(poll, spin.now);
+        }
+        if (result || poll->any_found || !timeout)
+            break;
+        if (poll_is_interrupted(&spin, poll->mask)) {
+            result = -EINTR;
+            break;
+        }
+        spin.turns |= poll->end - poll->members > 4 || due ? SPIN_TURNS_A_CLOCK - 1 : 0;
+        if (spinning && spin_again(&spin)) {
+            due = spin.now >= memory.asking.due;
+            continue;
+        }
+
+        spin_end(&spin, false);
+        spinning = due = false;
+        uint64_t left = timeout == FOREVER ? FOREVER : timeout - min_u64(timeout, spin.now - start);
+        result = sleep_on(poll, left);
+        spin_slept(spin.now, result > 0 || poll->any_found);
+        if (result || poll->any_found || !left)
+            break;
+        spin.now = clock_now();
+        if (spin.now - start >= timeout)
+            break;
+    }
+    spin_end(&spin, result > 0 || poll->any_found);
+    if (result || poll->any_found)
+        memory.asking.idle = 0;
+    return result < 0 ? result : merge(poll, result);
+}
+
+long wait_poll(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+{
+    size_t room = min_u64(count, TABLE_SIZE), size = room * sizeof(struct member);
+    struct poll poll = {.fds = fds, .count = count, .mask = mask};
+    uint64_t fingerprint = count;
+    bool on_stack = room <= MEMBERS_ON_STACK;
+
+    if (on_stack)
+        poll.end = poll.members = alloca(size);
+    for (size_t i = 0; i < room; i++) {
+        struct file *file = table_get(fds[i].fd);
+        struct sock *sock = NULL;
+
+        fingerprint = fingerprint * 33 + (uint64_t)fds[i].fd * 65536 + (uint16_t)fds[i].events;
+        fds[i].revents = 0;
+        if (file && file->kind == FILE_SET)
+            table_hand_over(fds[i].fd, REASON_EPOLL);
+        else if (file && container_of(file, struct sock, file)->promoted)
+            sock = sock_use(fds[i].fd);
+        if (!sock || !sock->promoted)
+            continue;
+        if (!poll.members && !(poll.end = poll.members = pages_get(size)))
+            return -ENOMEM;
+        *poll.end++ = (struct member){.sock = sock, .serial = sock->serial, .index = (uint32_t)i};
+    }
+    if (poll.end == poll.members)
+        return poll_kernel(fds, count, timeout, mask);
+
+    if (memory.fingerprint != fingerprint)
+        memory.asking = (struct asking){0};
+    memory.fingerprint = fingerprint;
+    thread_record();
+    pthread_testcancel();
+    long result = wait_on(&poll, timeout);
+    if (!on_stack)
+        pages_put(poll.members, size);
+    return result;
+}

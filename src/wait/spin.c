@@ -1,0 +1,110 @@
+#include "wait/spin.h"
+
+#include <sched.h>
+
+#include "proc/process.h"
+#include "shunt.h"
+
+#define SLEEP_SAVED (20 * MICROSECOND)
+#define BUDGETS_SAVED_UP 8
+#define LEAST_PAUSE (200 * MICROSECOND)
+#define MOST_PAUSE (32 * MILLISECOND)
+
+/* After this long a spin is no longer a matter of nanoseconds, and is kinder to its neighbours. */
+#define RELAX_AFTER (20 * MICROSECOND)
+#define YIELD_AFTER MILLISECOND
+
+/* Asking takes at most this share of a thread's time. */
+#define ASKING_SHARE 64
+#define LEAST_ASKING_PERIOD (10 * MICROSECOND)
+#define MOST_ASKING_PERIOD (250 * MICROSECOND)
+
+static __thread struct {
+    uint64_t credit;
+    uint64_t pause, probe_at;
+    bool slept_long; /* so a spin would have missed */
+    bool is_set;     /* by the program, to `fixed` */
+    uint64_t fixed;
+} account;
+
+void spin_set_thread(int microseconds)
+{
+    account.is_set = microseconds != SHUNT_SPIN_DEFAULT;
+    account.fixed = microseconds < 0 ? FOREVER : (uint64_t)microseconds * MICROSECOND;
+}
+
+static uint64_t budget(uint64_t now)
+{
+    if (account.is_set)
+        return account.fixed;
+    if (settings.spin_ns == FOREVER)
+        return FOREVER;
+    if (process.cpu_limited || (!account.credit && (account.slept_long || now < account.probe_at)))
+        return 0;
+    return settings.spin_ns;
+}
+
+bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
+{
+    uint64_t length = min_u64(budget(now), limit);
+
+    spin->now = now;
+    spin->start = length ? now : 0;
+    spin->end = length > FOREVER - now ? FOREVER : now + length;
+    return length;
+}
+
+NOINLINE bool spin_check_time(struct spin *spin)
+{
+    spin->now = clock_now();
+    if (spin->now - spin->start > RELAX_AFTER) {
+        cpu_relax();
+        pthread_testcancel();
+    }
+    if (spin->now - spin->start > YIELD_AFTER && spin->turns % (SPIN_TURNS_A_CLOCK * 256) == 0)
+        sys(sched_yield);
+    return spin->now < spin->end;
+}
+
+void spin_end(struct spin *spin, bool hit)
+{
+    struct stats_thread *counts = &self.record->stats;
+    uint64_t spent = spin->now - spin->start;
+
+    if (!spin->start)
+        return;
+    spin->start = 0;
+    counts->spin_ns += spent;
+    if (hit) {
+        counts->spin_hits++;
+        account.credit = min_u64(account.credit + SLEEP_SAVED, BUDGETS_SAVED_UP * settings.spin_ns);
+        if (account.credit > settings.spin_ns)
+            account.pause = 0;
+        return;
+    }
+    counts->spin_misses++;
+    account.credit -= min_u64(account.credit, spent);
+    if (!account.credit) {
+        account.pause = min_u64(max_u64(2 * account.pause, LEAST_PAUSE), MOST_PAUSE);
+        account.probe_at = spin->now + account.pause;
+    }
+}
+
+void spin_slept(uint64_t since, bool woken_by_data)
+{
+    struct stats_thread *counts = &thread_record()->stats;
+
+    counts->sleeps++;
+    counts->wakeups += woken_by_data;
+    counts->cpu = sched_getcpu();
+    account.slept_long = !woken_by_data || (clock_now() - since) / 2 > settings.spin_ns;
+}
+
+void asking_done(struct asking *asking, uint64_t since, bool fruitful)
+{
+    uint64_t now = clock_now();
+
+    asking->due = now + min_u64(max_u64((now - since) * ASKING_SHARE, LEAST_ASKING_PERIOD), MOST_ASKING_PERIOD);
+    asking->kernel_calls = self.kernel_calls;
+    asking->fruitless = fruitful ? 0 : (uint32_t)min_u64(asking->fruitless + 1, ASKING_STREAK);
+}

@@ -1,0 +1,76 @@
+/* When a thread spins, and for how long. Each thread keeps its own account: a spin that ends with
+ * data earns the sleep that it saved, one that does not costs its length, and a thread with nothing
+ * left only probes now and then. So it does not spin for a peer that is idle or shares its core. */
+#pragma once
+
+#include "base/clock.h"
+#include "proc/thread.h"
+
+struct spin {
+    uint64_t start, now, end; /* `start` is 0 unless it is spinning */
+    uint32_t turns;
+    uint32_t signals; /* self.signals when the call began */
+};
+
+/* Call at the start of a wait. */
+static inline struct spin spin_new(void)
+{
+    return (struct spin){.signals = self.signals};
+}
+
+/* Returns false if this wait should sleep at once. It spins for at most `limit`. */
+bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit);
+
+bool spin_check_time(struct spin *spin);
+
+#define SPIN_TURNS_A_CLOCK 32
+
+/* Returns false once the spin is over. `spin->now` moves every few turns. */
+static ALWAYS_INLINE bool spin_again(struct spin *spin)
+{
+    return likely(++spin->turns % SPIN_TURNS_A_CLOCK) || spin_check_time(spin);
+}
+
+/* Whether a handler has run since the call began. */
+static ALWAYS_INLINE bool spin_interrupted(const struct spin *spin)
+{
+    return unlikely(load_relaxed(&self.signals) != spin->signals);
+}
+
+/* Ends the spin, if there is one. */
+void spin_end(struct spin *spin, bool hit);
+
+/* After a call that may have slept since `since`. */
+void spin_slept(uint64_t since, bool woken_by_data);
+
+/* SHUNT_SO_SPIN. */
+void spin_set_thread(int microseconds);
+
+/* When a wait on fast paths also asks the kernel, which costs more than the rest of it. */
+struct asking {
+    uint64_t due;
+    uint32_t kernel_calls, fast_reads;
+    uint32_t fruitless; /* times in a row that the kernel had nothing to add */
+    uint32_t idle;      /* waits in a row that found nothing, with no call in between */
+};
+
+/* The kernel is skipped only in a loop that has shown itself, and for a bounded time. */
+#define ASKING_STREAK 8
+
+static inline bool asking_is_due(const struct asking *asking, uint64_t now)
+{
+    return now >= asking->due || asking->fruitless < ASKING_STREAK ||
+           asking->kernel_calls != self.kernel_calls;
+}
+
+/* Whether a wait that has found nothing may say so without asking. */
+static inline bool asking_may_skip(struct asking *asking)
+{
+    if (asking->fast_reads != self.fast_reads)
+        asking->idle = 0;
+    asking->fast_reads = self.fast_reads;
+    return asking->idle++ >= ASKING_STREAK;
+}
+
+/* The kernel was asked at `since`, and had something of its own to say or not. */
+void asking_done(struct asking *asking, uint64_t since, bool fruitful);
