@@ -71,7 +71,13 @@ struct stats_process {
     uint64_t shared_bytes;
     struct stats_direction closed_sent, closed_received; /* sums over closed sockets */
     uint64_t closed_drops, promotions, retreats;
-    uint32_t verdict; /* enum verdict */
+    union {
+        struct {
+            uint16_t verdict; /* enum verdict */
+            uint16_t audited; /* no code has been loaded since the last audit began */
+        };
+        uint32_t audit_state;
+    };
     char verdict_cause[160];
 
     /* `shunt off` sets `off`, then sends RENDEZVOUS_SIGNAL to `wake_tid` unless that is 0. */
