@@ -3,7 +3,7 @@
 #include "proc/audit_code.h"
 
 #define NUMBER_REGISTER 8
-#define CALLER_SAVED 0x4007ffffu
+#define RESULTS 0x40000003u /* and the link register */
 
 static uint32_t word_at(const uint8_t *code)
 {
@@ -56,7 +56,7 @@ static struct instruction decode(const uint8_t *code)
         out.step = STEP_BRANCH;
         out.value = distance(word, 5, 14);
     } else if ((word & 0xfc000000) == 0x94000000 || (word & 0xfee00000) == 0xd6200000) {
-        out.changes = CALLER_SAVED; /* bl, blr */
+        out.changes = RESULTS; /* bl, blr */
     } else if ((word & 0xfe000000) == 0xd6000000) {
         out.step = word & 0x00400000 ? STEP_STOP : STEP_INDIRECT; /* ret, br */
     } else {

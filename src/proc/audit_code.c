@@ -10,7 +10,8 @@ struct node {
     struct instruction is;
     uint32_t at;
     uint32_t traced; /* the registers whose values on entry have been asked for */
-    bool begins_block;
+    bool targeted;
+    bool follows; /* the node before it runs on into it */
 };
 
 struct trace {
@@ -51,19 +52,16 @@ static struct node *node_at(const struct trace *trace, size_t place)
     return &trace->nodes[low];
 }
 
-static void mark_blocks(struct trace *trace, size_t size)
+static void mark_edges(struct trace *trace, size_t size)
 {
-    for (size_t i = 0; i < trace->count; i++) {
-        const struct node *node = &trace->nodes[i];
-        size_t target = node->at + (size_t)node->is.value;
+    struct node *end = trace->nodes + trace->count;
 
-        if (has_target(&node->is) && target < size)
-            node_at(trace, target)->begins_block = true;
-        if (i + 1 < trace->count && !goes_on(&node->is))
-            trace->nodes[i + 1].begins_block = true;
-        if (i + 1 < trace->count && node->is.step == STEP_PADDING && node->begins_block)
-            trace->nodes[i + 1].begins_block = true;
-    }
+    for (const struct node *node = trace->nodes; node < end; node++)
+        if (has_target(&node->is) && node->at + (size_t)node->is.value < size)
+            node_at(trace, node->at + (size_t)node->is.value)->targeted = true;
+    for (struct node *node = trace->nodes; node + 1 < end; node++)
+        node[1].follows = goes_on(&node->is) &&
+                          (node->is.step != STEP_PADDING || node->follows || node->targeted);
 }
 
 static void ask(struct trace *trace, struct node *node, unsigned number)
@@ -89,29 +87,23 @@ static void ask_after(struct trace *trace, struct node *node, unsigned number)
         ask(trace, node, number);
 }
 
-/* An indirect jump is taken to reach every block. A block that nothing reaches is an entry, unless
- * it only pads the way to a jump's target. */
+/* An indirect jump is taken to reach every block. A block that nothing reaches is an entry. */
 static void answer(struct trace *trace, struct question question)
 {
     struct node *node = &trace->nodes[question.node];
-    bool follows = question.node > 0 && goes_on(&node[-1].is), targeted = false;
+    bool reached = node->follows;
 
-    if (follows)
+    if (node->follows)
         ask_after(trace, node - 1, question.number);
-    for (size_t i = 0; node->begins_block && i < trace->count; i++) {
+    for (size_t i = 0; (node->targeted || !node->follows) && i < trace->count; i++) {
         struct node *from = &trace->nodes[i];
         if (from->is.step == STEP_INDIRECT ||
             (has_target(&from->is) && from->at + (uint32_t)from->is.value == node->at)) {
             ask_after(trace, from, question.number);
-            targeted = true;
+            reached = true;
         }
     }
-
-    const struct node *before = node;
-    while (before > trace->nodes && before[-1].is.step == STEP_PADDING)
-        before--;
-    bool entry = before == trace->nodes || (!targeted && !goes_on(&before[-1].is));
-    if (entry && node->is.step != STEP_PADDING)
+    if (!reached || question.node == 0)
         trace->report(NUMBER_UNPROVEN, trace->context);
 }
 
@@ -140,15 +132,30 @@ static void trace_number(const struct machine *machine, const uint8_t *code, siz
     trace->nodes = (struct node *)(trace + 1);
     for (uint32_t at = 0; at < size; at += trace->nodes[trace->count++].is.size)
         trace->nodes[trace->count] = (struct node){.is = machine->decode(code + at), .at = at};
-    mark_blocks(trace, size);
+    mark_edges(trace, size);
     ask(trace, node_at(trace, place), machine->number_register);
     for (size_t i = 0; i < trace->asked; i++)
         answer(trace, trace->questions[i]);
 }
 
-void code_trace_call(const struct machine *machine, const uint8_t *code, size_t size, size_t place,
-                     code_report *report, void *context)
+/* Code soon returns or jumps. A table may decode well, and yet do neither. */
+static bool leads_somewhere(const struct machine *machine, struct match match)
 {
+    struct instruction is;
+
+    for (size_t at = match.place; at < min_u64(match.size, match.place + TRUSTED_RUN);
+         at += is.size)
+        if ((is = machine->decode(match.code + at)).step == STEP_JUNK || !goes_on(&is))
+            return is.step != STEP_JUNK;
+    return false;
+}
+
+void code_trace_call(const struct machine *machine, struct match match, code_report *report,
+                     void *context)
+{
+    const uint8_t *code = match.code;
+    size_t size = match.size, place = match.place;
+
     /* Most matches lie inside another instruction, which takes no memory to see. */
     size_t at = 0, last_junk = 0;
     struct instruction is;
@@ -158,7 +165,8 @@ void code_trace_call(const struct machine *machine, const uint8_t *code, size_t 
 
     size_t room = sizeof(struct trace) + size * sizeof(struct node);
     struct trace *trace;
-    if (last_junk && place - last_junk < TRUSTED_RUN) {
+    if ((last_junk && place - last_junk < TRUSTED_RUN) ||
+        (!match.in_function && !leads_somewhere(machine, match))) {
         trace_amid_data(machine, code, place, report, context);
     } else if (!is_call(&is)) {
         return;

@@ -2,7 +2,9 @@
  *
  * The audit runs inside the program, where a disassembler library would bring its malloc along. It
  * needs far less than one gives: lengths, branches, and how a constant reaches one register. Where
- * the decoders know no better, an instruction is taken to overwrite every register. */
+ * the decoders know no better, an instruction is taken to overwrite every register. A call is
+ * taken to write only its results: code that uses another register after it knows that it is kept.
+ */
 #pragma once
 
 #include "base/base.h"
@@ -43,7 +45,14 @@ extern const struct machine machine_x86_64, machine_aarch64;
 #define NUMBER_UNPROVEN (-1)
 typedef void code_report(long number, void *context);
 
-/* `code` is a function, or else the surroundings of the bytes at `place` that find() matched. Calls
- * `report` with each number that a system call there can have: never, if it is no instruction. */
-void code_trace_call(const struct machine *machine, const uint8_t *code, size_t size, size_t place,
-                     code_report *report, void *context);
+/* Bytes that find() matched, in their function if its bounds are known, or else their surroundings.
+ */
+struct match {
+    const uint8_t *code;
+    size_t size, place;
+    bool in_function;
+};
+
+/* Calls `report` with each number that a system call there can have: never, if it is none. */
+void code_trace_call(const struct machine *machine, struct match match, code_report *report,
+                     void *context);

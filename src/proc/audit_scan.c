@@ -124,8 +124,9 @@ static bool copy(struct scan *scan, void *to, uintptr_t from, size_t size)
     return copied;
 }
 
-/* The function that holds the place, by the unwinder's tables; or else the gap between two. */
-static struct range function_around(struct scan *scan, struct range around)
+/* Finds the function that holds the place, by the unwinder's tables. If there is none, it only
+ * narrows `around` to the gap between two. */
+static bool find_function(struct scan *scan, struct range *around)
 {
     uint32_t head[3] = {0};
     struct {
@@ -143,7 +144,7 @@ static struct range function_around(struct scan *scan, struct range around)
             before = entry;
             low = middle + 1;
         } else {
-            around.end = min_u64(around.end, scan->frame_index + entry.start);
+            around->end = min_u64(around->end, scan->frame_index + entry.start);
             high = middle;
         }
     }
@@ -156,25 +157,27 @@ static struct range function_around(struct scan *scan, struct range around)
     uintptr_t at = scan->frame_index + before.description, start = scan->frame_index + before.start;
     if (before.description && copy(scan, &description, at, sizeof description) &&
         at + 8 + description.start == start) {
-        if (scan->place - start < description.size && description.size <= FUNCTION_MOST)
-            return (struct range){start, start + description.size};
+        if (scan->place - start < description.size && description.size <= FUNCTION_MOST) {
+            *around = (struct range){start, start + description.size};
+            return true;
+        }
         if (scan->place - start >= description.size)
-            around.start = max_u64(around.start, start + description.size);
+            around->start = max_u64(around->start, start + description.size);
     }
-    return around;
+    return false;
 }
 
 static void scan_match(struct scan *scan, struct range segment)
 {
     struct range around = {scan->place - min_u64(scan->place - segment.start, SURROUNDINGS),
                            min_u64(segment.end, scan->place + SURROUNDINGS)};
-    struct range function = function_around(scan, around);
-    size_t size = function.end - function.start;
+    bool found = find_function(scan, &around);
+    struct match match = {scan->function, around.end - around.start, scan->place - around.start,
+                          found};
 
-    memset(scan->function + size, 0, INSTRUCTION_MOST);
-    if (copy(scan, scan->function, function.start, size))
-        code_trace_call(MACHINE, scan->function, size, scan->place - function.start, note_call,
-                        scan);
+    memset(scan->function + match.size, 0, INSTRUCTION_MOST);
+    if (copy(scan, scan->function, around.start, match.size))
+        code_trace_call(MACHINE, match, note_call, scan);
 }
 
 static void scan_segment(struct scan *scan, struct range segment)

@@ -8,7 +8,7 @@ enum {
     RDX,
     R11 = 11
 };
-#define CALLER_SAVED 0x0fc7u
+#define RESULTS (1u << RAX | 1u << RDX)
 
 /* What follows each opcode:
  *   .  nothing        m  ModRM             B Z  ModRM, then b or z     j J  distance of 1, 4 bytes
@@ -34,7 +34,7 @@ static const char two_byte_forms[] = "mmmmx.xxxxx.xm.Bmmmmmmmmmmmmmmmm"
 
 /* The registers that each opcode writes:
  *   -  none     r m  ModRM's reg, or its r/m    b  both    o  the opcode's own
- *   a  rax      x    rax, rdx and r/m           c  what a call may    *  any */
+ *   a  rax      x    rax, rdx and r/m           c  a call's results   *  any */
 static const char one_byte_writes[] = "mmrraa**mmrraa**mmrraa**mmrraa**"
                                       "mmrraa**mmrraa**mmrraa**------**"
                                       "****************--------oooooooo"
@@ -190,7 +190,7 @@ static uint32_t registers_written(const struct parts *parts)
     case 'x':
         return 1u << RAX | 1u << RDX | rm;
     case 'c':
-        return CALLER_SAVED;
+        return RESULTS;
     default:
         return ~0u;
     }
@@ -246,7 +246,7 @@ static void describe_one_byte(const struct parts *parts, struct instruction *out
         break;
     case 0xff:
         if (operation == 2)
-            out->changes = CALLER_SAVED;
+            out->changes = RESULTS;
         else if (operation == 4) /* by a fixed pointer, it is a tail call */
             out->step = parts->modrm == 0x25 ? STEP_STOP : STEP_INDIRECT;
         else if (operation > 2 && operation != 6)
