@@ -26,6 +26,7 @@
 #define fetch_or(p, v) __atomic_fetch_or(p, v, __ATOMIC_SEQ_CST)
 #define fetch_and(p, v) __atomic_fetch_and(p, v, __ATOMIC_SEQ_CST)
 #define exchange(p, v) __atomic_exchange_n(p, v, __ATOMIC_SEQ_CST)
+#define store_fenced(p, v) ((void)exchange(p, v))
 #define compare_swap(p, old, new) __sync_bool_compare_and_swap(p, old, new)
 
 #define full_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)

@@ -22,8 +22,9 @@
     X(RULE, "rule", "a rule keeps it on the kernel", "change the rule: see shunt config")         \
     X(OFF, "off", "Shunt was switched off for this process", "shunt on PID")                      \
     X(SHARED, "shared", "two processes use it", "close it in one of them")                        \
-    X(HANDED, "handed-over", "it was given to another program, by SCM_RIGHTS or a spawn", "nothing: that program may use it unseen") \
-    X(INHERITED, "inherited", "another program has inherited it by exec",                 \
+    X(HANDED, "handed-over", "it was given to another program, by SCM_RIGHTS or a spawn",         \
+      "nothing: that program may use it unseen")                                                  \
+    X(INHERITED, "inherited", "another program has inherited it by exec",                         \
       "set close-on-exec if that program does not need it")                                       \
     X(STDIO, "stdio", "stdio can reach it", "use read and write, on a descriptor above 2")        \
     X(UNSEEN, "unseen-calls", "the program reaches it by calls that Shunt cannot see",            \

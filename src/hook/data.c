@@ -35,7 +35,8 @@ static ALWAYS_INLINE long move_buffer(struct sock *sock, struct io io, void *dat
 static NOINLINE ssize_t send_rest(int fd, const void *data, size_t size, int flags,
                                   enum io_call call, struct name name, size_t done)
 {
-    struct io io = {.fd = fd, .flags = flags, .call = call, .sending = true, .done = done, .fast = done};
+    struct io io = {
+        .fd = fd, .flags = flags, .call = call, .sending = true, .done = done, .fast = done};
     struct sock *sock = sock_use(fd);
 
     if (unlikely(!sock))
@@ -46,22 +47,28 @@ static NOINLINE ssize_t send_rest(int fd, const void *data, size_t size, int fla
 static ALWAYS_INLINE ssize_t send_buffer(struct sock *sock, int fd, const void *data, size_t size,
                                          int flags, enum io_call call, struct name name)
 {
-    size_t done = flags & ~STREAM_PLAIN_FLAGS || size > IO_MOST_BYTES ? 0 : stream_send_quick(sock, fd, data, size);
+    size_t done = flags & ~STREAM_PLAIN_FLAGS || size > IO_MOST_BYTES
+                      ? 0
+                      : stream_send_quick(sock, fd, data, size);
 
-    return likely(done && done == size) ? (ssize_t)size : send_rest(fd, data, size, flags, call, name, done);
+    return likely(done && done == size) ? (ssize_t)size
+                                        : send_rest(fd, data, size, flags, call, name, done);
 }
 
 static ssize_t receive_buffer(struct sock *sock, int fd, void *data, size_t size, int flags,
                               enum io_call call, struct name *name)
 {
-    return sys_to_libc(move_buffer(sock, (struct io){.fd = fd, .flags = flags, .call = call}, data, size, name));
+    return sys_to_libc(
+        move_buffer(sock, (struct io){.fd = fd, .flags = flags, .call = call}, data, size, name));
 }
 
-static ssize_t move_vector(struct sock *sock, int fd, const struct iovec *iov, int count, bool sending)
+static ssize_t move_vector(struct sock *sock, int fd, const struct iovec *iov, int count,
+                           bool sending)
 {
     struct msghdr message = {.msg_iov = (struct iovec *)iov, .msg_iovlen = (size_t)count};
 
-    return sys_to_libc(wait_message(sock, (struct io){.fd = fd, .call = IO_VECTOR, .sending = sending}, &message));
+    return sys_to_libc(
+        wait_message(sock, (struct io){.fd = fd, .call = IO_VECTOR, .sending = sending}, &message));
 }
 
 /* Descriptors that leave the process, or take numbers that were closed behind our back. */
@@ -75,7 +82,9 @@ static void note_rights(const struct msghdr *message, bool sent)
     for (struct cmsghdr *item = CMSG_FIRSTHDR(list); item; item = CMSG_NXTHDR(list, item)) {
         if (item->cmsg_level != SOL_SOCKET || item->cmsg_type != SCM_RIGHTS)
             continue;
-        for (size_t at = CMSG_LEN(0); at + sizeof(int) <= min_u64(item->cmsg_len, (size_t)(end - (char *)item)); at += sizeof(int)) {
+        for (size_t at = CMSG_LEN(0);
+             at + sizeof(int) <= min_u64(item->cmsg_len, (size_t)(end - (char *)item));
+             at += sizeof(int)) {
             int fd;
             memcpy(&fd, (char *)item + at, sizeof fd);
             if (sent)
@@ -114,7 +123,8 @@ HOOK __attribute__((flatten)) ssize_t sendto(int fd, const void *data, size_t si
     struct sock *sock = sock_find(fd);
 
     if (sock && (to_size <= sizeof(struct sockaddr_storage) || !to.__sockaddr__))
-        return send_buffer(sock, fd, data, size, flags, IO_SOCKET, (struct name){(void *)to.__sockaddr__, to_size});
+        return send_buffer(sock, fd, data, size, flags, IO_SOCKET,
+                           (struct name){(void *)to.__sockaddr__, to_size});
     self.kernel_calls++;
     return real(sendto)(fd, data, size, flags, to, to_size);
 }
@@ -158,7 +168,8 @@ HOOK ssize_t read(int fd, void *data, size_t size)
 {
     struct sock *sock = size ? sock_use(fd) : NULL;
 
-    return sock ? receive_buffer(sock, fd, data, size, 0, IO_PLAIN, NULL) : real(read)(fd, data, size);
+    return sock ? receive_buffer(sock, fd, data, size, 0, IO_PLAIN, NULL)
+                : real(read)(fd, data, size);
 }
 HOOK_ALIAS(__read, read);
 
@@ -166,7 +177,8 @@ HOOK ssize_t recv(int fd, void *data, size_t size, int flags)
 {
     struct sock *sock = sock_use(fd);
 
-    return sock ? receive_buffer(sock, fd, data, size, flags, IO_SOCKET, NULL) : real(recv)(fd, data, size, flags);
+    return sock ? receive_buffer(sock, fd, data, size, flags, IO_SOCKET, NULL)
+                : real(recv)(fd, data, size, flags);
 }
 HOOK_ALIAS(__recv, recv);
 
@@ -200,7 +212,8 @@ HOOK ssize_t recvmsg(int fd, struct msghdr *message, int flags)
     struct sock *sock = sock_use(fd);
 
     if (sock && message)
-        return sys_to_libc(wait_message(sock, (struct io){.fd = fd, .flags = flags, .call = IO_MESSAGE}, message));
+        return sys_to_libc(
+            wait_message(sock, (struct io){.fd = fd, .flags = flags, .call = IO_MESSAGE}, message));
 
     ssize_t result = real(recvmsg)(fd, message, flags);
     if (result >= 0)
@@ -208,7 +221,8 @@ HOOK ssize_t recvmsg(int fd, struct msghdr *message, int flags)
     return result;
 }
 
-HOOK int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout)
+HOOK int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
+                  struct timespec *timeout)
 {
     struct sock *sock = sock_use(fd);
 
@@ -271,7 +285,8 @@ HOOK ssize_t sendfile(int fd, int from, off_t *offset, size_t size)
 }
 HOOK_ALIAS(sendfile64, sendfile);
 
-HOOK ssize_t splice(int from, off64_t *from_offset, int fd, off64_t *offset, size_t size, unsigned flags)
+HOOK ssize_t splice(int from, off64_t *from_offset, int fd, off64_t *offset, size_t size,
+                    unsigned flags)
 {
     struct io_transfer transfer = {from, from_offset, true, flags};
 

@@ -38,7 +38,8 @@ HOOK int execvpe(const char *file, char *const arguments[], char *const environm
     return real(execvpe)(file, arguments, environment);
 }
 
-HOOK int execveat(int folder, const char *path, char *const arguments[], char *const environment[], int flags)
+HOOK int execveat(int folder, const char *path, char *const arguments[], char *const environment[],
+                  int flags)
 {
     before_exec();
     return real(execveat)(folder, path, arguments, environment, flags);
@@ -78,14 +79,14 @@ static int exec_list(__typeof__(&execve) exec, const char *path, const char *fir
     return exec(path, arguments, has_environment ? va_arg(rest, char **) : environ);
 }
 
-#define EXEC_LIST(name, exec, has_environment) \
-    HOOK int name(const char *path, const char *first, ...) \
-    { \
-        va_list rest; \
-        va_start(rest, first); \
+#define EXEC_LIST(name, exec, has_environment)                            \
+    HOOK int name(const char *path, const char *first, ...)               \
+    {                                                                     \
+        va_list rest;                                                     \
+        va_start(rest, first);                                            \
         int result = exec_list(exec, path, first, rest, has_environment); \
-        va_end(rest); \
-        return result; \
+        va_end(rest);                                                     \
+        return result;                                                    \
     }
 
 EXEC_LIST(execl, execve, false)
@@ -181,7 +182,8 @@ HOOK int clone(int (*run)(void *), void *stack, int flags, void *argument, ...)
     va_list rest;
 
     va_start(rest, argument);
-    void *parent_tid = va_arg(rest, void *), *tls = va_arg(rest, void *), *child_tid = va_arg(rest, void *);
+    void *parent_tid = va_arg(rest, void *), *tls = va_arg(rest, void *),
+         *child_tid = va_arg(rest, void *);
     va_end(rest);
     if (!run || (flags & (CLONE_VM | CLONE_SETTLS)))
         return real(clone)(run, stack, flags, argument, parent_tid, tls, child_tid);
@@ -245,7 +247,8 @@ void before_prctl(int option, unsigned long mode, unsigned long filter)
 {
     if (option == PR_SET_SECCOMP && (mode == SECCOMP_MODE_STRICT || filter))
         service_quiesce(true);
-    else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS || option == PR_CAPBSET_DROP ||
+    else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
+             option == PR_CAPBSET_DROP ||
              (option == PR_CAP_AMBIENT && mode != PR_CAP_AMBIENT_IS_SET))
         service_quiesce(false);
 }

@@ -5,7 +5,8 @@
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
-HOOK int sigaction(int number, const struct sigaction *restrict action, struct sigaction *restrict old)
+HOOK int sigaction(int number, const struct sigaction *restrict action,
+                   struct sigaction *restrict old)
 {
     return signal_action(number, action, old);
 }

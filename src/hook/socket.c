@@ -27,7 +27,8 @@ static int accepted(int listener, int fd)
         return fd;
 
     /* The listener may have come by exec or SCM_RIGHTS. */
-    bool is_tcp = sock_find(listener) || (!process.sandboxed && sys_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP);
+    bool is_tcp = sock_find(listener) ||
+                  (!process.sandboxed && sys_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP);
     struct sock *sock = is_tcp ? sock_create(fd, STATS_TCP, &stream_ops) : NULL;
     if (!sock) {
         table_forget(fd);
@@ -63,7 +64,8 @@ HOOK int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
 {
     struct sock *sock = sock_use(fd);
 
-    return sock ? (int)sys_to_libc(sock->ops->bind(sock, fd, name.__sockaddr__, size)) : real(bind)(fd, name, size);
+    return sock ? (int)sys_to_libc(sock->ops->bind(sock, fd, name.__sockaddr__, size))
+                : real(bind)(fd, name, size);
 }
 
 HOOK int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
@@ -71,7 +73,8 @@ HOOK int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
     struct sock *sock = sock_use(fd);
 
     self.kernel_calls++;
-    return sock ? (int)sys_to_libc(sock->ops->connect(sock, fd, name.__sockaddr__, size)) : real(connect)(fd, name, size);
+    return sock ? (int)sys_to_libc(sock->ops->connect(sock, fd, name.__sockaddr__, size))
+                : real(connect)(fd, name, size);
 }
 HOOK_ALIAS(__connect, connect);
 
@@ -150,7 +153,8 @@ HOOK int ioctl(int fd, unsigned long request, ...)
     va_end(arguments);
 
     struct sock *sock = sock_find(fd);
-    if (sock && sock->promoted && (unsigned)request == FIONREAD && argument && (sock = sock_use(fd))) {
+    if (sock && sock->promoted && (unsigned)request == FIONREAD && argument &&
+        (sock = sock_use(fd))) {
         long unread = sock->ops->unread(sock, fd);
         if (unread < 0)
             return (int)sys_to_libc(unread);

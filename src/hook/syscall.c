@@ -14,12 +14,16 @@
 #include "wait/wait.h"
 
 /* Every argument of these is an integer or a pointer, and so travels in a register of its own. */
-#define AS(name, result_type) ((result_type(*)(long, long, long, long, long, long))(void (*)(void))(name))(a[0], a[1], a[2], a[3], a[4], a[5])
+#define AS(name, result_type)                                                               \
+    (__extension__({                                                                        \
+        result_type (*volatile call_)(long, long, long, long, long, long) = (void *)(name); \
+        call_(a[0], a[1], a[2], a[3], a[4], a[5]);                                          \
+    }))
 #define INT_CALL(name) \
-    case SYS_##name: \
+    case SYS_##name:   \
         return *result = AS(name, int), true
 #define SIZE_CALL(name) \
-    case SYS_##name: \
+    case SYS_##name:    \
         return *result = AS(name, ssize_t), true
 
 static bool call_hook(long number, const long *a, long *result)

@@ -24,7 +24,8 @@ HOOK int poll(struct pollfd *fds, nfds_t count, int timeout)
 }
 HOOK_ALIAS(__poll, poll);
 
-HOOK int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask)
+HOOK int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
+               const sigset_t *mask)
 {
     if (!wait_is_needed() || !count || !is_timeout(timeout))
         return real(ppoll)(fds, count, timeout, mask);
@@ -52,10 +53,13 @@ HOOK int select(int count, fd_set *restrict reading, fd_set *restrict writing,
     fd_set *sets[3] = {reading, writing, exceptions};
 
     if (!wait_is_needed() || count <= 0 ||
-        (timeout && (timeout->tv_sec < 0 || timeout->tv_sec > LONGEST_SECONDS || (uint64_t)timeout->tv_usec > INT32_MAX)))
+        (timeout && (timeout->tv_sec < 0 || timeout->tv_sec > LONGEST_SECONDS ||
+                     (uint64_t)timeout->tv_usec > INT32_MAX)))
         return real(select)(count, reading, writing, exceptions, timeout);
 
-    uint64_t whole = timeout ? (uint64_t)timeout->tv_sec * SECOND + (uint64_t)timeout->tv_usec * MICROSECOND : FOREVER;
+    uint64_t whole =
+        timeout ? (uint64_t)timeout->tv_sec * SECOND + (uint64_t)timeout->tv_usec * MICROSECOND
+                : FOREVER;
     uint64_t start = timeout && whole ? clock_now() : 0;
     long result = wait_select(count, sets, whole, NULL);
 
@@ -101,7 +105,8 @@ HOOK int epoll_ctl(int set, int operation, int fd, struct epoll_event *event)
     return (int)sys_to_libc(wait_epoll_control(set, operation, fd, event));
 }
 
-HOOK int epoll_pwait(int fd, struct epoll_event *events, int most, int timeout, const sigset_t *mask)
+HOOK int epoll_pwait(int fd, struct epoll_event *events, int most, int timeout,
+                     const sigset_t *mask)
 {
     struct epoll_call call = {fd, events, most, from_milliseconds(timeout), mask, false};
 

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/real.h"
 #include "control/rules.h"
 #include "proc/lock.h"
 #include "proc/service.h"
@@ -28,7 +27,6 @@ __attribute__((constructor)) void process_init(void)
 
     int saved = errno;
     process.pid = (int)sys(getpid);
-    real_find_all();
     settings_load();
     rules_load();
     errno = saved;
@@ -76,7 +74,8 @@ static bool read_text(const char *path, char *text, size_t size)
 void process_read_quota(void)
 {
     char groups[1024], path[sizeof groups + 32], limit[64];
-    char *group = read_text("/proc/self/cgroup", groups, sizeof groups) ? strstr(groups, "0::/") : NULL;
+    char *group =
+        read_text("/proc/self/cgroup", groups, sizeof groups) ? strstr(groups, "0::/") : NULL;
     bool limited = false;
 
     if (group) {
@@ -102,7 +101,7 @@ void process_after_fork(void)
     process.pid = (int)sys(getpid);
     stats.generation++;
     stats.closed_sent = stats.closed_received = (struct stats_direction){0};
-    stats.promotions = stats.retreats = 0;
+    stats.closed_drops = stats.promotions = stats.retreats = 0;
     thread_after_fork();
     service_after_fork();
 }

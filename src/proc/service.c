@@ -194,7 +194,8 @@ bool service_start(const struct service_client *client)
 
     uint64_t now = clock_now();
     lock_take(&service.lock);
-    bool allowed = !service.quiescing && !(service.failed_at && now < service.failed_at + RETRY_AFTER);
+    bool allowed =
+        !service.quiescing && !(service.failed_at && now < service.failed_at + RETRY_AFTER);
     bool starting = allowed && service.phase == PHASE_STOPPED;
     service.needed_at = now;
     service.client = client;

@@ -45,8 +45,9 @@ static void defer(int number, siginfo_t *info, ucontext_t *context)
         action.sa_sigaction = wrapper;
         real(sigaction)(number, &action, NULL);
     }
-    if (sys(rt_tgsigqueueinfo, sys(getpid), sys(gettid), number, info) < 0)
-        sys(tgkill, sys(getpid), sys(gettid), number);
+    long pid = sys(getpid), tid = sys(gettid);
+    if (sys(rt_tgsigqueueinfo, pid, tid, number, info) < 0)
+        sys(tgkill, pid, tid, number);
     errno = saved;
 }
 

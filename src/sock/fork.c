@@ -24,7 +24,8 @@ static struct share_block *block_make(size_t count)
         return NULL;
 
     block->size = count * sizeof(struct share);
-    long shares = sys(mmap, NULL, block->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    long shares =
+        sys(mmap, NULL, block->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (shares < 0) {
         heap_put(&blocks, block);
         return NULL;

@@ -11,10 +11,10 @@
 /* A call that goes to the kernel whole goes as the program made it: a sandbox may allow no other,
  * and the descriptor may have stopped being a socket behind our back. */
 enum io_call {
-    IO_PLAIN,   /* read, write */
-    IO_VECTOR,  /* readv, writev */
-    IO_SOCKET,  /* recvfrom, sendto */
-    IO_MESSAGE, /* recvmsg, sendmsg */
+    IO_PLAIN,    /* read, write */
+    IO_VECTOR,   /* readv, writev */
+    IO_SOCKET,   /* recvfrom, sendto */
+    IO_MESSAGE,  /* recvmsg, sendmsg */
     IO_TRANSFER, /* sendfile or splice to the socket: only the kernel has the bytes */
 };
 

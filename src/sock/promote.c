@@ -35,7 +35,7 @@ void sock_own(struct sock *sock)
 {
     if (sock->file.share) {
         sock->file.share->wake_tid = stats.wake_tid;
-        exchange(&sock->file.share->pid, process.pid);
+        store_fenced(&sock->file.share->pid, process.pid);
     }
 }
 
@@ -54,7 +54,8 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
         return settings.promote_after;
     if (reason != REASON_OFF && reason != REASON_QUIESCED && sock->failures < MOST_FAILURES)
         sock->failures++;
-    return (uint32_t)min_u64(max_u64(settings.promote_after, LEAST_RETRY_HEAT) << sock->failures, NEVER - 1);
+    return (uint32_t)min_u64(max_u64(settings.promote_after, LEAST_RETRY_HEAT) << sock->failures,
+                             NEVER - 1);
 }
 
 void sock_cool(struct sock *sock, enum reason reason)

@@ -193,6 +193,7 @@ static void closed(struct file *file, int fd, bool open)
     biased_forget(&sock->receive.lock, HOLD_RECEIVE);
     biased_forget(&sock->send.lock, HOLD_SEND);
 
+    stats.closed_drops += sock->stats.drops;
     add_counts(&stats.closed_sent.fast, &sock->stats.sent.fast);
     add_counts(&stats.closed_sent.kernel, &sock->stats.sent.kernel);
     add_counts(&stats.closed_received.fast, &sock->stats.received.fast);
@@ -241,7 +242,8 @@ struct sock *sock_create(int fd, enum stats_kind kind, const struct sock_ops *op
         sock->stats.reason = sock->pinned ?: REASON_COLD;
         sock->threshold = settings.promote_after;
         sock->ops = ops;
-        sock->file = (struct file){.ops = &sock_file_ops, .epoch = stats.generation, .kind = FILE_SOCK};
+        sock->file =
+            (struct file){.ops = &sock_file_ops, .epoch = stats.generation, .kind = FILE_SOCK};
         if (table_put(fd, &sock->file)) {
             sock->stats.kind = kind;
         } else {

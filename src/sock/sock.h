@@ -46,7 +46,7 @@ struct sock {
 
     /* These outlive the socket, since a thread with a stale pointer may still use them. */
     struct side send, receive;
-    uint32_t serial; /* grows when the socket is freed */
+    uint32_t serial;   /* grows when the socket is freed */
     uint32_t attended; /* stats.generation while it is on the service thread's list */
     struct sock *next_attended;
     void *pool_link;
@@ -169,13 +169,15 @@ bool sock_call_kernel(struct sock *sock, struct io *io, long *result);
 static ALWAYS_INLINE void sock_count(struct sock *sock, const struct io *io)
 {
     struct stats_direction *counts = io->sending ? &sock->stats.sent : &sock->stats.received;
-    struct stats_count *by = io->fast || (io->result < 0 && sock->promoted) ? &counts->fast : &counts->kernel;
+    struct stats_count *by =
+        io->fast || (io->result < 0 && sock->promoted) ? &counts->fast : &counts->kernel;
 
     if (io->result == -EAGAIN) {
         by->eagains++;
     } else if (io->result < 0) {
         by->errors++;
-    } else if ((io->result || sock->stats.kind == STATS_UDP) && (io->sending || !(io->flags & MSG_PEEK))) {
+    } else if ((io->result || sock->stats.kind == STATS_UDP) &&
+               (io->sending || !(io->flags & MSG_PEEK))) {
         by->messages++;
         counts->fast.bytes += io->fast;
         counts->kernel.bytes += (size_t)io->result - io->fast;

@@ -40,7 +40,8 @@ static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
     struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie};
 
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
-        struct flow header = {.path = paths[i], .reason = REASON_MEETING, .owner = sock, .notify = notify};
+        struct flow header = {
+            .path = paths[i], .reason = REASON_MEETING, .owner = sock, .notify = notify};
         if (!(stream->untried & 1u << paths[i]->id))
             continue;
         stream->untried &= ~(1u << paths[i]->id);
@@ -67,7 +68,8 @@ static enum reason promote(struct sock *sock, int fd)
         return REASON_COLD;
     if (state != TCP_ESTABLISHED || !name_of(SYS_getsockname, fd, &sock->stats.local) ||
         !name_of(SYS_getpeername, fd, &sock->stats.peer))
-        return sock->stats.sent.kernel.bytes + sock->stats.received.kernel.bytes ? REASON_SHUTDOWN : REASON_COLD;
+        return sock->stats.sent.kernel.bytes + sock->stats.received.kernel.bytes ? REASON_SHUTDOWN
+                                                                                 : REASON_COLD;
     if ((flags & O_ASYNC) || stream_needs_kernel(fd))
         return REASON_OPTION;
 
@@ -111,7 +113,8 @@ bool stream_start(struct sock *sock, int fd, bool sending)
         return side->started;
     if (sending ? stream->send_stopped : process_has_calls())
         return false;
-    (sending ? stream->flow->path->start_send : stream->flow->path->start_receive)(stream->flow, fd);
+    (sending ? stream->flow->path->start_send : stream->flow->path->start_receive)(stream->flow,
+                                                                                   fd);
     return side->started = true;
 }
 
@@ -279,7 +282,8 @@ static unsigned ready(struct sock *sock, unsigned events, struct edges *edges)
     if (found & POLLIN)
         found |= POLLRDNORM;
     if (events & (POLLOUT | POLLWRNORM))
-        found |= sock->send.started && !sock->send.in_kernel && !process_has_calls() && flow_call(flow, writable)
+        found |= sock->send.started && !sock->send.in_kernel && !process_has_calls() &&
+                         flow_call(flow, writable)
                      ? POLLOUT | POLLWRNORM
                      : READY_ASK_KERNEL;
     if (unlikely(stream->error | flow->error))

@@ -7,12 +7,12 @@
 struct stream {
     struct flow *flow;
     uint64_t cookie;
-    uint64_t firewall_at; /* when the kernel was last given a message to judge */
-    uint64_t asked_at;    /* when a read last asked the kernel */
+    uint64_t firewall_at;  /* when the kernel was last given a message to judge */
+    uint64_t asked_at;     /* when a read last asked the kernel */
     uint64_t written_back; /* the part of the flow's that the statistics have */
-    int error;            /* a one-shot error that a past flow consumed */
-    unsigned untried;     /* paths, a bit each */
-    bool quick;           /* stream_send_quick() may be used; each tick clears it */
+    int error;             /* a one-shot error that a past flow consumed */
+    unsigned untried;      /* paths, a bit each */
+    bool quick;            /* stream_send_quick() may be used; each tick clears it */
     bool firewall_due;
     bool send_stopped;
     bool abandoned; /* we reset it for the sake of other programs, and read on ourselves */
@@ -57,7 +57,8 @@ long stream_unread(struct sock *sock, int fd);
 
 long stream_set_option(struct sock *sock, int fd, int level, int name, const void *value,
                        socklen_t size);
-long stream_get_option(struct sock *sock, int fd, int level, int name, void *value, socklen_t *size);
+long stream_get_option(struct sock *sock, int fd, int level, int name, void *value,
+                       socklen_t *size);
 
 /* Whether the socket has an option that only the kernel honours. */
 bool stream_needs_kernel(int fd);

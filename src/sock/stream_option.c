@@ -8,10 +8,11 @@
 static const struct kernel_option {
     int level, name, idle;
 } kernel_options[] = {
-    {SOL_SOCKET, SO_RCVLOWAT, 1},  {SOL_SOCKET, SO_PEEK_OFF, -1},   {SOL_SOCKET, SO_TIMESTAMP, 0},
-    {SOL_SOCKET, SO_TIMESTAMPNS, 0}, {SOL_SOCKET, SO_TIMESTAMPING, 0}, {SOL_SOCKET, SO_ZEROCOPY, 0},
-    {SOL_SOCKET, SO_MAX_PACING_RATE, -1}, {IPPROTO_TCP, TCP_INQ, 0},  {IPPROTO_TCP, TCP_REPAIR, 0},
-    {IPPROTO_TCP, TCP_ULP, 0},
+    {SOL_SOCKET, SO_RCVLOWAT, 1},         {SOL_SOCKET, SO_PEEK_OFF, -1},
+    {SOL_SOCKET, SO_TIMESTAMP, 0},        {SOL_SOCKET, SO_TIMESTAMPNS, 0},
+    {SOL_SOCKET, SO_TIMESTAMPING, 0},     {SOL_SOCKET, SO_ZEROCOPY, 0},
+    {SOL_SOCKET, SO_MAX_PACING_RATE, -1}, {IPPROTO_TCP, TCP_INQ, 0},
+    {IPPROTO_TCP, TCP_REPAIR, 0},         {IPPROTO_TCP, TCP_ULP, 0},
 };
 
 bool stream_needs_kernel(int fd)

@@ -128,7 +128,9 @@ static NOINLINE enum step read_older_bytes(struct sock *sock, struct io *io,
     long result = io_receive_now(io, min_u64(view->in_kernel, io->size - io->done));
 
     if (result == -EAGAIN)
-        return !sock->receive.in_kernel && flow->path->read_kernel(flow, io->fd, result) ? STEP_AGAIN : STEP_EMPTY;
+        return !sock->receive.in_kernel && flow->path->read_kernel(flow, io->fd, result)
+                   ? STEP_AGAIN
+                   : STEP_EMPTY;
 
     enum step step = after_kernel_read(sock, io, result);
     if (result <= 0 || !(io->flags & MSG_PEEK))
@@ -242,7 +244,8 @@ static NOINLINE enum step give_up(struct sock *sock, struct io *io)
     return STEP_AGAIN;
 }
 
-static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io, enum io_status *status)
+static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
+                                            enum io_status *status)
 {
     if (unlikely(!sock->receive.started) && !stream_start(sock, io->fd, false))
         return read_as_asked(sock, io);
@@ -340,7 +343,9 @@ long stream_unread(struct sock *sock, int fd)
         if (!steady && !deadline)
             deadline = clock_now() + UNREAD_WAIT;
         if (result < 0 || steady || clock_now() > deadline)
-            return result < 0 ? result : held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
+            return result < 0
+                       ? result
+                       : held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
         sys(sched_yield);
     }
 }

@@ -35,7 +35,9 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
             io->flags |= MSG_MORE;
         }
         if (stream->shadowed && io->size)
-            stream->kernel_holds_more = (io->flags & MSG_MORE) || (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
+            stream->kernel_holds_more =
+                (io->flags & MSG_MORE) ||
+                (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
         if (!sock_call_kernel(sock, io, &result)) {
             *status = io_finish(io, result);
             io->result += io->done && result > 0 ? result : 0;
@@ -75,7 +77,7 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
         /* Set before attending. A tick does the reverse, so a quick send is always attended. */
         if (!stream->quick && !stream->cork && !sock->file.share &&
             stream->flow->path == &local_stream_path)
-            exchange(&stream->quick, true);
+            store_fenced(&stream->quick, true);
         sock_attend_later(sock);
     }
     return result;

@@ -23,8 +23,8 @@ struct file {
     struct share_block *share_block;
     uint32_t descriptors;
     uint32_t epoch; /* unless it is stats.generation, a fork has come since it was last used */
-    uint8_t kind; /* enum file_kind */
-    bool counted; /* in share->users */
+    uint8_t kind;   /* enum file_kind */
+    bool counted;   /* in share->users */
 };
 
 struct file_ops {

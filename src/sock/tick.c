@@ -86,11 +86,11 @@ static enum service_need tick(uint64_t now, bool sweep)
     }
     for (struct sock *sock = take_attended(), *next; sock; sock = next) {
         next = sock->next_attended;
-        exchange(&sock->attended, 0);
+        store_fenced(&sock->attended, 0);
         visit(sock, now);
     }
 
-    exchange(&service_ticks, false);
+    store_fenced(&service_ticks, false);
     if (!load_acquire(&attended))
         return any_hot ? SERVICE_SWEEPS : SERVICE_UNNEEDED;
     store_relaxed(&service_ticks, true);

@@ -24,7 +24,8 @@ static uint64_t timeout_of(const struct io *io)
 /* Whether the handler that has just run ends the call, as it would in the kernel. */
 static bool is_interrupted(struct sock *sock, const struct io *io)
 {
-    return sock_may_block(sock, io) && (io->done || !signal_restarts() || timeout_of(io) != FOREVER);
+    return sock_may_block(sock, io) &&
+           (io->done || !signal_restarts() || timeout_of(io) != FOREVER);
 }
 
 static enum io_status give_up(struct sock *sock, struct io *io, long error)
@@ -85,7 +86,8 @@ static enum io_status await_peer(struct sock *sock, struct io *io)
 {
     enum io_status status = IO_BUSY;
 
-    for (uint64_t start = clock_now(), waited = 0; status == IO_BUSY; waited = clock_now() - start) {
+    for (uint64_t start = clock_now(), waited = 0; status == IO_BUSY;
+         waited = clock_now() - start) {
         if (waited > FULL_WAIT)
             sys_sleep(waited / 4);
         io->may_sleep = waited > BUSY_WAIT;

@@ -43,13 +43,15 @@ long wait_send_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigne
 }
 
 /* As in the kernel, the timeout is looked at only after each message. */
-long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout)
+long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count,
+                       int flags, struct timespec *timeout)
 {
     uint64_t deadline = timeout ? clock_now() + clock_from_timespec(*timeout) : 0;
     unsigned done = 0;
 
     while (done < count) {
-        int these = (flags & ~MSG_WAITFORONE) | (done && (flags & MSG_WAITFORONE) ? MSG_DONTWAIT : 0);
+        int these =
+            (flags & ~MSG_WAITFORONE) | (done && (flags & MSG_WAITFORONE) ? MSG_DONTWAIT : 0);
         struct io io = {.fd = fd, .flags = these, .call = IO_MESSAGE};
         long result = run_message(sock, &io, &messages[done].msg_hdr);
         if (result < 0)

@@ -21,11 +21,14 @@ static long kernel_wait(const struct epoll_call *call, int skip, uint64_t timeou
 {
     struct timespec time = clock_to_timespec(timeout);
     int saved = errno, most = call->most - skip;
-    int milliseconds = timeout == FOREVER ? -1 : (int)min_u64((timeout + MILLISECOND - 1) / MILLISECOND, INT32_MAX);
+    int milliseconds = timeout == FOREVER
+                           ? -1
+                           : (int)min_u64((timeout + MILLISECOND - 1) / MILLISECOND, INT32_MAX);
     long result;
 
     if (call->precise)
-        result = real(epoll_pwait2)(call->fd, call->events + skip, most, timeout == FOREVER ? NULL : &time, call->mask);
+        result = real(epoll_pwait2)(call->fd, call->events + skip, most,
+                                    timeout == FOREVER ? NULL : &time, call->mask);
     else if (call->mask)
         result = real(epoll_pwait)(call->fd, call->events + skip, most, milliseconds, call->mask);
     else
@@ -102,7 +105,8 @@ static void look(struct round *round)
             break;
         }
         bool stays = check(round, watch);
-        if (unlikely(watch->ringing ? watch->streak >= BUSY_STREAK && !watch->polled && !set->sleepers && !set->asleep
+        if (unlikely(watch->ringing ? watch->streak >= BUSY_STREAK && !watch->polled &&
+                                          !set->sleepers && !set->asleep
                                     : set->reports - watch->reported_at > IDLE_GAP)) {
             watch_set_ringing(watch, !watch->ringing);
             stays = true;
@@ -125,7 +129,8 @@ static bool is_echo(struct watch *watch, uint32_t events)
         (events & ~(EPOLLIN | EPOLLRDNORM)))
         return false;
     watch_ready(watch, &edges);
-    bool echo = edges.echoes && edges.echoes != watch->reported.echoes && edges.news == watch->reported.news;
+    bool echo = edges.echoes && edges.echoes != watch->reported.echoes &&
+                edges.news == watch->reported.news;
     watch->reported.echoes = edges.echoes;
     return echo;
 }
@@ -147,7 +152,9 @@ static bool take_kernel_events(struct round *round, long count)
             continue;
         }
 
-        uint32_t wanted = watch_is_active(watch) || is_reported(round, watch) ? watch->wanted.events | EPOLLERR | EPOLLHUP : 0;
+        uint32_t wanted = watch_is_active(watch) || is_reported(round, watch)
+                              ? watch->wanted.events | EPOLLERR | EPOLLHUP
+                              : 0;
         watch->real.fired = watch->real.events & EPOLLONESHOT;
         if ((event.events & wanted) && !is_echo(watch, event.events))
             report(round, watch, event.events & wanted);

@@ -40,8 +40,9 @@ long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigse
 {
     struct timespec time = clock_to_timespec(timeout);
     int saved = errno;
-    long result = sys_from_libc(!timeout && !mask ? real(poll)(fds, count, 0)
-                                : real(ppoll)(fds, count, timeout == FOREVER ? NULL : &time, mask));
+    long result = sys_from_libc(
+        !timeout && !mask ? real(poll)(fds, count, 0)
+                          : real(ppoll)(fds, count, timeout == FOREVER ? NULL : &time, mask));
 
     errno = saved;
     return result;

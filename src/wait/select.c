@@ -54,7 +54,8 @@ static long count_bits(struct pollfd *entries, size_t size)
     return bits;
 }
 
-static long poll_entries(struct pollfd *entries, size_t size, uint64_t timeout, const sigset_t *mask)
+static long poll_entries(struct pollfd *entries, size_t size, uint64_t timeout,
+                         const sigset_t *mask)
 {
     uint64_t start = timeout && timeout != FOREVER ? clock_now() : 0, left = timeout;
 
@@ -86,7 +87,8 @@ long wait_select(int count, fd_set *sets[3], uint64_t timeout, const sigset_t *m
 
     /* Programs pass their descriptor limit as the count, and the kernel reads no further than its
      * table goes. */
-    int known = (int)max_u64(FD_SETSIZE, (uint64_t)(table_end + WORD_BITS - 1) / WORD_BITS * WORD_BITS);
+    int known =
+        (int)max_u64(FD_SETSIZE, (uint64_t)(table_end + WORD_BITS - 1) / WORD_BITS * WORD_BITS);
     for (int base = 0; base < count && base < known; base += WORD_BITS)
         for (uint64_t bits = wanted_from(count, sets, base); bits; bits &= bits - 1, size++) {
             int fd = base + __builtin_ctzll(bits);
@@ -100,11 +102,13 @@ long wait_select(int count, fd_set *sets[3], uint64_t timeout, const sigset_t *m
     count = count < known ? count : known;
 
     size_t bytes = size * sizeof(struct pollfd);
-    struct pollfd *entries = size <= ENTRIES_ON_STACK ? alloca(bytes) : pages_get(bytes), *entry = entries;
+    struct pollfd *entries = size <= ENTRIES_ON_STACK ? alloca(bytes) : pages_get(bytes),
+                  *entry = entries;
     if (!entries)
         return -ENOMEM;
     for (int base = 0; base < count; base += WORD_BITS)
-        for (uint64_t bits = wanted_from(count, sets, base); bits && entry < entries + size; bits &= bits - 1, entry++) {
+        for (uint64_t bits = wanted_from(count, sets, base); bits && entry < entries + size;
+             bits &= bits - 1, entry++) {
             *entry = (struct pollfd){.fd = base + __builtin_ctzll(bits)};
             for (int i = 0; i < 3; i++)
                 if (sets[i] && (*word_of(sets[i], base) & bits & -bits))

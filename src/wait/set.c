@@ -167,7 +167,8 @@ void wait_epoll_created(int fd)
     struct set *set = pool_get(&sets);
     if (set) {
         memset(set, 0, offsetof(struct set, lock));
-        set->file = (struct file){.ops = &set_file_ops, .epoch = stats.generation, .kind = FILE_SET};
+        set->file =
+            (struct file){.ops = &set_file_ops, .epoch = stats.generation, .kind = FILE_SET};
         set->fd = fd;
         set->generation = stats.generation;
         if (table_put(fd, &set->file))
@@ -184,7 +185,8 @@ struct set *set_use(int fd)
 
     if (!file || file->kind != FILE_SET)
         return NULL;
-    if (unlikely(file->epoch != stats.generation || (file->share && load_acquire(&file->share->users) > 1)))
+    if (unlikely(file->epoch != stats.generation ||
+                 (file->share && load_acquire(&file->share->users) > 1)))
         hand_over(file, fd, REASON_EPOLL);
     return set_of(file)->opaque ? NULL : set_of(file);
 }
@@ -224,10 +226,10 @@ static bool may_defer(const struct watch *watch, int operation, const struct epo
 
 static bool is_lacking(const struct watch *watch)
 {
-    return watch->wanted.present &&
-           (!watch->real.present || watch->real.fired ||
-            (watch->real.events & (EPOLLET | EPOLLONESHOT)) != (watch->wanted.events & (EPOLLET | EPOLLONESHOT)) ||
-            (watch->wanted.events & INPUT_EVENTS & ~watch->real.events));
+    return watch->wanted.present && (!watch->real.present || watch->real.fired ||
+                                     (watch->real.events & (EPOLLET | EPOLLONESHOT)) !=
+                                         (watch->wanted.events & (EPOLLET | EPOLLONESHOT)) ||
+                                     (watch->wanted.events & INPUT_EVENTS & ~watch->real.events));
 }
 
 static long control_watch(struct watch *watch, int operation, struct epoll_event *event)
@@ -305,7 +307,8 @@ long wait_epoll_control(int set_fd, int operation, int fd, struct epoll_event *e
     struct file *target = table_get(fd);
     bool removing = operation == EPOLL_CTL_DEL;
 
-    if ((!removing && !event) || (!removing && operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD))
+    if ((!removing && !event) ||
+        (!removing && operation != EPOLL_CTL_ADD && operation != EPOLL_CTL_MOD))
         return control_kernel(set_fd, operation, fd, event);
     if (target && target->kind == FILE_SET)
         table_hand_over(fd, REASON_EPOLL);
@@ -326,7 +329,8 @@ long wait_epoll_control(int set_fd, int operation, int fd, struct epoll_event *e
     struct watch *watch = watch_in(set, sock, fd);
     if (!watch && !removing)
         give_up_data(set, event->data.u64, NULL);
-    long result = watch ? control_watch(watch, operation, event) : control_kernel(set_fd, operation, fd, event);
+    long result = watch ? control_watch(watch, operation, event)
+                        : control_kernel(set_fd, operation, fd, event);
     set_unlock(set);
     return result;
 }

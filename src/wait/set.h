@@ -84,7 +84,8 @@ static inline struct watch *watch_of(struct watcher *watcher)
     return container_of(watcher, struct watch, watcher);
 }
 
-/* The set, ready for use by this process, or NULL if it is unknown or opaque. The caller holds no lock. */
+/* The set, ready for use by this process, or NULL if it is unknown or opaque. The caller holds no
+ * lock. */
 struct set *set_use(int fd);
 
 static ALWAYS_INLINE void set_lock(struct set *set)

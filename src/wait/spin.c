@@ -104,7 +104,8 @@ void asking_done(struct asking *asking, uint64_t since, bool fruitful)
 {
     uint64_t now = clock_now();
 
-    asking->due = now + min_u64(max_u64((now - since) * ASKING_SHARE, LEAST_ASKING_PERIOD), MOST_ASKING_PERIOD);
+    asking->due = now + min_u64(max_u64((now - since) * ASKING_SHARE, LEAST_ASKING_PERIOD),
+                                MOST_ASKING_PERIOD);
     asking->kernel_calls = self.kernel_calls;
     asking->fruitless = fruitful ? 0 : (uint32_t)min_u64(asking->fruitless + 1, ASKING_STREAK);
 }

@@ -28,7 +28,8 @@ static ALWAYS_INLINE long wait_io(struct sock *sock, struct io *io)
 long wait_message(struct sock *sock, struct io io, struct msghdr *message);
 
 long wait_send_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count, int flags);
-long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout);
+long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count,
+                       int flags, struct timespec *timeout);
 
 /* Sends from a descriptor, through the kernel. */
 long wait_transfer(struct sock *sock, int fd, const struct io_transfer *transfer, size_t size);

@@ -19,7 +19,9 @@ void watch_sync(struct watch *watch)
     if (wanted.present == real.present && (!wanted.present || event.events == live_events(real)))
         return;
     sys(epoll_ctl, watch->set->fd,
-        !wanted.present ? EPOLL_CTL_DEL : real.present ? EPOLL_CTL_MOD : EPOLL_CTL_ADD,
+        !wanted.present ? EPOLL_CTL_DEL
+        : real.present  ? EPOLL_CTL_MOD
+                        : EPOLL_CTL_ADD,
         watch->watcher.fd, &event);
     watch->real = wanted;
 }

@@ -33,7 +33,9 @@ int diag_find_stream(const struct address *local, const struct address *peer,
         struct nlmsghdr header;
         struct inet_diag_req_v2 body;
     } request = {
-        {.nlmsg_len = sizeof request, .nlmsg_type = SOCK_DIAG_BY_FAMILY, .nlmsg_flags = NLM_F_REQUEST},
+        {.nlmsg_len = sizeof request,
+         .nlmsg_type = SOCK_DIAG_BY_FAMILY,
+         .nlmsg_flags = NLM_F_REQUEST},
         {
             .sdiag_family = address_is_ipv4(local) ? AF_INET : AF_INET6,
             .sdiag_protocol = IPPROTO_TCP,

@@ -23,7 +23,8 @@ static const struct greeting greeting = {GREETING_MAGIC, LOCAL_VERSION};
 static int open_named(const char *name, bool listening)
 {
     struct sockaddr_un address = {AF_UNIX, ""};
-    size_t length = (size_t)snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "shunt/%s", name);
+    size_t length =
+        (size_t)snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "shunt/%s", name);
     size_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
     int fd = (int)sys(socket, AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0);
     if (fd < 0)
@@ -112,7 +113,8 @@ static long receive(struct meeting *meeting, void *data, size_t size, int *fd)
     return result;
 }
 
-static enum reason greet(struct meeting *meeting, const struct greeting *theirs, size_t size, int fd)
+static enum reason greet(struct meeting *meeting, const struct greeting *theirs, size_t size,
+                         int fd)
 {
     if (size < sizeof *theirs || theirs->magic != GREETING_MAGIC)
         return REASON_PEER_BROKE;

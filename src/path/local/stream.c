@@ -18,7 +18,8 @@ void local_stream_fail(struct local_stream *stream, enum reason reason)
 
 void local_stream_check_peer(struct local_stream *stream)
 {
-    if (life_ended(stream->peer.life) || (load_acquire(&stream->out.lane->attention) & LANE_REVOKED))
+    if (life_ended(stream->peer.life) ||
+        (load_acquire(&stream->out.lane->attention) & LANE_REVOKED))
         local_stream_fail(stream, REASON_PEER_LEFT);
 }
 

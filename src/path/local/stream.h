@@ -24,7 +24,7 @@ struct sender {
     uint32_t status;
     uint32_t streak;       /* sends since the kernel last carried one */
     uint32_t kernel_calls; /* under way */
-    bool outgrown; /* to be doubled as soon as it is empty */
+    bool outgrown;         /* to be doubled as soon as it is empty */
     bool started;
 };
 

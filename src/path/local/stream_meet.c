@@ -43,7 +43,10 @@ static void report(struct offer *offer, enum flow_state state, enum reason reaso
         stream->peer = offer->meeting.peer;
         stream->lanes = lanes;
         stream->out = (struct sender){.lane = &lanes->lane[out], .ring = lanes->ring[out]};
-        stream->in = (struct receiver){.lane = &lanes->lane[in], .ring = lanes->ring[in], .next = lanes->ring[in], .slot = offer->slot};
+        stream->in = (struct receiver){.lane = &lanes->lane[in],
+                                       .ring = lanes->ring[in],
+                                       .next = lanes->ring[in],
+                                       .slot = offer->slot};
         offer->meeting.peer = (struct peer){0};
         offer->lanes = NULL;
     }

@@ -90,8 +90,8 @@ static ALWAYS_INLINE enum view_state look_at(struct local_stream *stream, struct
 {
     bool whole = lane_look(stream->in.lane, look);
 
-    if (likely(whole && !look->claimed && !look->sender_in_kernel && !(look->status & LANE_CLOSED) &&
-               sender_tells_all(stream)))
+    if (likely(whole && !look->claimed && !look->sender_in_kernel &&
+               !(look->status & LANE_CLOSED) && sender_tells_all(stream)))
         return VIEW_QUIET;
 
     struct lane_look close = *look;

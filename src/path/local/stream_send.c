@@ -101,8 +101,8 @@ static NOINLINE void write_back(struct local_stream *stream, int fd)
     if ((out->status & LANE_FROZEN) || is_empty(out))
         return;
     /* A peer that looks dead here cannot read these bytes any more, so look before the state. */
-    bool killed = life_ended(stream->peer.life) &&
-                  !(load_acquire(&stream->in.lane->status) & LANE_CLOSED);
+    bool killed =
+        life_ended(stream->peer.life) && !(load_acquire(&stream->in.lane->status) & LANE_CLOSED);
     int state = guard(stream, fd);
     if (!state)
         return;
@@ -290,8 +290,8 @@ enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, 
     struct sender *out = &stream->out;
     uint32_t attention = load_acquire(&out->lane->attention);
 
-    if (unlikely((attention & ~LANE_BELL) || size > out->limit - out->tail || size > CHUNK || more ||
-                 !process_is_clean() || life_ended(stream->peer.life) ||
+    if (unlikely((attention & ~LANE_BELL) || size > out->limit - out->tail || size > CHUNK ||
+                 more || !process_is_clean() || life_ended(stream->peer.life) ||
                  set_sleeps(stream, attention))) {
         /* By value, so that the caller's cursor and count can stay in registers. */
         struct iov_cursor at = *data;
@@ -393,7 +393,8 @@ bool local_due(struct flow *flow, uint64_t now, bool *again)
 
     local_stream_check_peer(stream);
     flow->capacity = (uint32_t)lane_size(load_relaxed(&in->status));
-    flow->unread = (uint32_t)min_u64(load_relaxed(&in->tail) - load_relaxed(&in->head), flow->capacity);
+    flow->unread =
+        (uint32_t)min_u64(load_relaxed(&in->tail) - load_relaxed(&in->head), flow->capacity);
 
     *again = head != tail || tail != stream->seen.tail;
     if (head != stream->seen.head || (was_empty && head != tail))
