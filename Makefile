@@ -7,7 +7,7 @@ PREFIX ?= /usr/local
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DSHUNT_LTO=ON $(CMAKE_FLAGS)
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
 
-.PHONY: all install package tests test test-long test-sanitized test-aarch64 lint clean
+.PHONY: all demo bench install package tests test test-long test-sanitized test-aarch64 lint clean
 .NOTPARALLEL:
 
 all:
@@ -21,6 +21,14 @@ install: all
 package: all
 	@scripts/install-packages.sh packages/package.txt
 	packaging/make-deb.sh $(BUILD) .
+
+demo: all
+	@scripts/install-packages.sh packages/demo.txt
+	@scripts/demo.sh $(BUILD)
+
+bench: all
+	@scripts/install-packages.sh packages/demo.txt packages/bench.txt
+	set -f; bench/run.py --build $(BUILD) $(ROWS)
 
 tests:
 	@scripts/install-packages.sh packages/build.txt packages/test-*.txt

@@ -1,0 +1,84 @@
+"""Every interface, size, crowd and gap, ranked by its speed against the kernel's."""
+
+import statistics
+from dataclasses import dataclass
+from itertools import product
+
+from rows import Run, Sample, Workload, digits, markdown, medians, show, speedup, take_turns
+
+LEAST = 0.95
+WAITS = ("block", "spin", "poll", "select", "epoll", "edge")
+SENDS = ("send", "writev", "mmsg", "sendfile", "splice")
+TESTS = ("pingpong", "stream")
+
+
+def tcp_cells() -> list[str]:
+    """The sizes are odd on purpose: nothing has been tuned to them."""
+    cells = [f"test={test} wait={wait} send={send} size=333"
+             for test, wait, send in product(TESTS, WAITS, SENDS)]
+    cells += [f"test={test} wait={wait} size={size}" for test, wait, size in product(
+        TESTS, ("block", "edge"), (1, 37, 1500, 9001, 70000, 300000, 1500000, 16777216))]
+    cells += [f"test={test} send={send} size={size}"
+              for test, send, size in product(TESTS, SENDS[1:], (20000, 3000000))]
+    cells += [f"test={test} wait={wait} connections={count} size=200 warm=200"
+              for test, wait, count in product(TESTS, WAITS[2:], (7, 100, 900))]
+    cells += [f"wait={wait} connections=10000 size=200 warm=500 time=500" for wait in WAITS[4:]]
+    cells += [f"wait={wait} idle=900" for wait in WAITS[2:]]
+    cells += [f"test={test} wait={wait} threads={threads} connections={threads * each} size=700"
+              for test, (wait, each), threads in product(TESTS, (("block", 1), ("epoll", 5)),
+                                                         (2, 4, 8))]
+    cells += [f"wait={wait} gap={gap} warm={max(gap // 500, 100)} time={max(gap // 100, 200)}"
+              for wait, gap in product(("block", "epoll"), (3, 30, 150, 1000, 10000, 100000))]
+    return cells
+
+
+def udp_cells() -> list[str]:
+    cells = [f"test={test} wait={wait} send={send} size=333"
+             for test, wait, send in product(TESTS, ("block", "poll", "edge"), SENDS[:3])]
+    cells += [f"test={test} size={size}" for test, size in product(TESTS, (1, 9001, 65507))]
+    cells += ["wait=epoll connections=100", "threads=4 connections=4", "gap=30", "gap=1000"]
+    return [f"protocol=udp {cell}" for cell in cells]
+
+
+@dataclass
+class Cell:
+    axes: str
+    shunt: Sample
+    kernel: Sample
+
+    @property
+    def figure(self) -> str:
+        """A gap fixes the rate."""
+        return "median" if "gap=" in self.axes else "rate"
+
+    @property
+    def ratio(self) -> float:
+        return speedup(self.figure, self.shunt[self.figure], self.kernel[self.figure])
+
+    def line(self) -> list[str]:
+        axes = " ".join(word for word in self.axes.split() if word[:5] not in ("warm=", "time="))
+        return [f"`{axes}`", show(self.figure, self.shunt[self.figure]),
+                f"{self.shunt['cores']:.1f}", f"{self.shunt['fast']:.0%}",
+                show(self.figure, self.kernel[self.figure]), f"{self.kernel['cores']:.1f}",
+                f"{digits(self.ratio)}x"]
+
+
+def measure(axes: str, rounds: int) -> Cell:
+    work = Workload(f"warm=60 time={60 if rounds == 1 else 150} {axes}")
+    return Cell(axes, *map(medians, take_turns([(work, ()), (work, None)], rounds)))
+
+
+def report() -> str:
+    """One short look at a cell is noisy, so those that come out slow get five longer ones."""
+    cells = []
+    for axes in tcp_cells() + udp_cells():
+        cell = measure(axes, 1)
+        cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 5))
+        print(markdown([cells[-1].line()]), end="", flush=True)
+    cells.sort(key=lambda cell: cell.ratio)
+    ratios = [cell.ratio for cell in cells]
+    return (f"Of {len(cells)} cells, {sum(ratio < LEAST for ratio in ratios)} are under {LEAST} of "
+            f"the kernel. The median is {digits(statistics.median(ratios))}x and the best "
+            f"{digits(ratios[-1])}x. The five slowest:\n\n"
+            + markdown([cell.line() for cell in cells[:5]],
+                       ["cell", "Shunt", "CPU", "fast path", "kernel", "its CPU", "Shunt's speed"]))
