@@ -51,6 +51,16 @@ static inline void cpu_relax(void)
 #endif
 }
 
+/* Every x86-64 processor runs PREFETCHW, but compilers emit it only for a named one. */
+static inline void prefetch_for_writing(const void *address)
+{
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static inline uint64_t min_u64(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;

@@ -4,7 +4,7 @@
 
 #include "base/base.h"
 
-void *real_find(const char *name, void **cache);
+__attribute__((noinline, cold)) void *real_find(const char *name, void **cache);
 
 #define real(name)                                                                  \
     (__extension__({                                                                \

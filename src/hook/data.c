@@ -6,6 +6,7 @@
 
 #include "hook/hook.h"
 #include "sock/stream.h"
+#include "wait/quick.h"
 #include "wait/wait.h"
 
 struct name {
@@ -24,7 +25,7 @@ static ALWAYS_INLINE long move_buffer(struct sock *sock, struct io io, void *dat
         message.msg_namelen = name->size;
     }
     io.message = &message;
-    io.at = (struct iov_cursor){&iov, io.done};
+    io.at = (struct iov_cursor){&iov, 0};
     io.size = min_u64(size, IO_MOST_BYTES);
     long result = wait_io(sock, &io);
     if (name)
@@ -32,34 +33,43 @@ static ALWAYS_INLINE long move_buffer(struct sock *sock, struct io io, void *dat
     return result;
 }
 
-static NOINLINE ssize_t send_rest(int fd, const void *data, size_t size, int flags,
-                                  enum io_call call, struct name name, size_t done)
+static NOINLINE ssize_t send_in_full(int fd, const void *data, size_t size, int flags,
+                                     enum io_call call, struct name name)
 {
-    struct io io = {
-        .fd = fd, .flags = flags, .call = call, .sending = true, .done = done, .fast = done};
+    struct io io = {.fd = fd, .flags = flags, .call = call, .sending = true};
     struct sock *sock = sock_use(fd);
 
-    if (unlikely(!sock))
-        return done ? (ssize_t)done : sys_to_libc(-EBADF);
-    return sys_to_libc(move_buffer(sock, io, (void *)data, size, &name));
+    return sys_to_libc(sock ? move_buffer(sock, io, (void *)data, size, &name) : -EBADF);
 }
 
 static ALWAYS_INLINE ssize_t send_buffer(struct sock *sock, int fd, const void *data, size_t size,
                                          int flags, enum io_call call, struct name name)
 {
-    size_t done = flags & ~STREAM_PLAIN_FLAGS || size > IO_MOST_BYTES
-                      ? 0
-                      : stream_send_quick(sock, fd, data, size);
-
-    return likely(done && done == size) ? (ssize_t)size
-                                        : send_rest(fd, data, size, flags, call, name, done);
+    if (likely(!(flags & ~STREAM_PLAIN_FLAGS) && stream_send_quick(sock, fd, data, size)))
+        return (ssize_t)size;
+    return send_in_full(fd, data, size, flags, call, name);
 }
 
-static ssize_t receive_buffer(struct sock *sock, int fd, void *data, size_t size, int flags,
-                              enum io_call call, struct name *name)
+static NOINLINE ssize_t receive_in_full(struct sock *sock, int fd, void *data, size_t size,
+                                        int flags, enum io_call call, struct name *name,
+                                        uint32_t signals)
 {
-    return sys_to_libc(
-        move_buffer(sock, (struct io){.fd = fd, .flags = flags, .call = call}, data, size, name));
+    struct io io = {.fd = fd, .flags = flags, .call = call, .handlers = self.signals - signals};
+
+    return sys_to_libc(move_buffer(sock, io, data, size, name));
+}
+
+static ALWAYS_INLINE ssize_t receive_buffer(struct sock *sock, int fd, void *data, size_t size,
+                                            int flags, enum io_call call, struct name *name)
+{
+    uint32_t signals = self.signals;
+    size_t done = wait_receive_quick(sock, data, size, flags);
+
+    if (unlikely(!done))
+        return receive_in_full(sock, fd, data, size, flags, call, name, signals);
+    if (name)
+        name->size = 0;
+    return (ssize_t)done;
 }
 
 static ssize_t move_vector(struct sock *sock, int fd, const struct iovec *iov, int count,
@@ -164,7 +174,7 @@ HOOK int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
     return real(sendmmsg)(fd, messages, count, flags);
 }
 
-HOOK ssize_t read(int fd, void *data, size_t size)
+HOOK __attribute__((flatten)) ssize_t read(int fd, void *data, size_t size)
 {
     struct sock *sock = size ? sock_use(fd) : NULL;
 
@@ -173,7 +183,7 @@ HOOK ssize_t read(int fd, void *data, size_t size)
 }
 HOOK_ALIAS(__read, read);
 
-HOOK ssize_t recv(int fd, void *data, size_t size, int flags)
+HOOK __attribute__((flatten)) ssize_t recv(int fd, void *data, size_t size, int flags)
 {
     struct sock *sock = sock_use(fd);
 
@@ -182,8 +192,8 @@ HOOK ssize_t recv(int fd, void *data, size_t size, int flags)
 }
 HOOK_ALIAS(__recv, recv);
 
-HOOK ssize_t recvfrom(int fd, void *restrict data, size_t size, int flags, __SOCKADDR_ARG from,
-                      socklen_t *restrict from_size)
+HOOK __attribute__((flatten)) ssize_t recvfrom(int fd, void *restrict data, size_t size, int flags,
+                                               __SOCKADDR_ARG from, socklen_t *restrict from_size)
 {
     struct sock *sock = sock_use(fd);
 

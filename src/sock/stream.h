@@ -70,20 +70,16 @@ void stream_restore_options(struct stream *stream, int fd);
 /* Flags that change nothing on a path. */
 #define STREAM_PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CONFIRM | MSG_DONTROUTE)
 
-/* The usual send, with nothing in its way. Returns how much it took; the caller makes any rest of
- * the call in full. */
-static ALWAYS_INLINE size_t stream_send_quick(struct sock *sock, int fd, const void *data,
-                                              size_t size)
+/* The usual send, with nothing in its way. With false the caller makes the call in full. */
+static ALWAYS_INLINE bool stream_send_quick(struct sock *sock, int fd, const void *data,
+                                            size_t size)
 {
     struct stream *stream = stream_of(sock);
-    struct iovec iov = {(void *)data, size};
-    struct iov_cursor at = {&iov, 0};
-    size_t sent = 0;
 
     if (sock->ops != &stream_ops || !size || !biased_try(&sock->send.lock, HOLD_SEND))
-        return 0;
-    if (likely(load_relaxed(&stream->quick)) &&
-        likely(local_stream_path.send(stream->flow, fd, &at, size, false, &sent) == SEND_DONE)) {
+        return false;
+    bool sent = load_relaxed(&stream->quick) && local_give(stream->flow, fd, data, size);
+    if (likely(sent)) {
         sock->stats.sent.fast.bytes += size;
         sock->stats.sent.fast.messages++;
     }

@@ -7,6 +7,8 @@
 #define FULL_WAIT (20 * MICROSECOND)
 #define FULL_WAIT_BLOCKING MILLISECOND
 
+#define FULL_PAUSES 8
+
 #define BUSY_WAIT (200 * MILLISECOND)
 #define ASK_PERIOD (50 * MICROSECOND)
 
@@ -69,6 +71,9 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
                     break;
             }
         }
+        /* Each look at a full path takes a cache line from its reader. */
+        for (int i = 0; io->sending && i < FULL_PAUSES; i++)
+            cpu_relax();
         status = try_io(sock, io);
         if (status != IO_WAIT || io->done != done)
             break;
@@ -118,6 +123,7 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
     struct thread *me = thread_record();
     uint64_t deadline = 0;
 
+    spin.signals -= io->handlers;
     store_relaxed(&me->spinning_on, sock);
     while (status != IO_DONE) {
         size_t done = io->done;

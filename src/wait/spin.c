@@ -19,27 +19,23 @@
 #define LEAST_ASKING_PERIOD (10 * MICROSECOND)
 #define MOST_ASKING_PERIOD (250 * MICROSECOND)
 
-static __thread struct {
-    uint64_t credit;
-    uint64_t pause, probe_at;
-    bool slept_long; /* so a spin would have missed */
-    bool is_set;     /* by the program, to `fixed` */
-    uint64_t fixed;
-} account;
+__thread struct spin_account spin_account;
 
 void spin_set_thread(int microseconds)
 {
-    account.is_set = microseconds != SHUNT_SPIN_DEFAULT;
-    account.fixed = microseconds < 0 ? FOREVER : (uint64_t)microseconds * MICROSECOND;
+    spin_account.credit = 0;
+    spin_account.is_set = microseconds != SHUNT_SPIN_DEFAULT;
+    spin_account.fixed = microseconds < 0 ? FOREVER : (uint64_t)microseconds * MICROSECOND;
 }
 
 static uint64_t budget(uint64_t now)
 {
-    if (account.is_set)
-        return account.fixed;
+    if (spin_account.is_set)
+        return spin_account.fixed;
     if (settings.spin_ns == FOREVER)
         return FOREVER;
-    if (process.cpu_limited || (!account.credit && (account.slept_long || now < account.probe_at)))
+    if (process.cpu_limited ||
+        (!spin_account.credit && (spin_account.slept_long || now < spin_account.probe_at)))
         return 0;
     return settings.spin_ns;
 }
@@ -77,16 +73,17 @@ void spin_end(struct spin *spin, bool hit)
     counts->spin_ns += spent;
     if (hit) {
         counts->spin_hits++;
-        account.credit = min_u64(account.credit + SLEEP_SAVED, BUDGETS_SAVED_UP * settings.spin_ns);
-        if (account.credit > settings.spin_ns)
-            account.pause = 0;
+        spin_account.credit =
+            min_u64(spin_account.credit + SLEEP_SAVED, BUDGETS_SAVED_UP * settings.spin_ns);
+        if (spin_account.credit > settings.spin_ns)
+            spin_account.pause = 0;
         return;
     }
     counts->spin_misses++;
-    account.credit -= min_u64(account.credit, spent);
-    if (!account.credit) {
-        account.pause = min_u64(max_u64(2 * account.pause, LEAST_PAUSE), MOST_PAUSE);
-        account.probe_at = spin->now + account.pause;
+    spin_account.credit -= min_u64(spin_account.credit, spent);
+    if (!spin_account.credit) {
+        spin_account.pause = min_u64(max_u64(2 * spin_account.pause, LEAST_PAUSE), MOST_PAUSE);
+        spin_account.probe_at = spin->now + spin_account.pause;
     }
 }
 
@@ -97,7 +94,7 @@ void spin_slept(uint64_t since, bool woken_by_data)
     counts->sleeps++;
     counts->wakeups += woken_by_data;
     counts->cpu = sched_getcpu();
-    account.slept_long = !woken_by_data || (clock_now() - since) / 2 > settings.spin_ns;
+    spin_account.slept_long = !woken_by_data || (clock_now() - since) / 2 > settings.spin_ns;
 }
 
 void asking_done(struct asking *asking, uint64_t since, bool fruitful)

@@ -12,6 +12,20 @@ struct spin {
     uint32_t signals; /* self.signals when the call began */
 };
 
+extern __thread struct spin_account {
+    uint64_t credit;
+    uint64_t pause, probe_at;
+    bool slept_long; /* so a spin would have missed */
+    bool is_set;     /* by the program, to `fixed` */
+    uint64_t fixed;
+} spin_account;
+
+/* Whether a moment's spin needs no further thought. */
+static inline bool spin_is_paying(void)
+{
+    return spin_account.credit;
+}
+
 /* Call at the start of a wait. */
 static inline struct spin spin_new(void)
 {

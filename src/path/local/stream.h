@@ -31,7 +31,11 @@ struct sender {
 struct receiver {
     struct lane *lane;
     char *ring;
-    const char *next; /* where the next message is likely to be; only ever prefetched */
+    const char *next;          /* where the next message is likely to be; only ever prefetched */
+    uint64_t head, tail, size; /* at the last look, for local_take() */
+    uint64_t sent;             /* our own lane's tail then */
+    uint64_t looked_at;
+    uint32_t chases; /* looks in a row that found new bytes at once, with none sent in between */
     int slot;
     bool counting; /* lane->kernel_read is known */
     bool ended;    /* the kernel's stream has */

@@ -4,6 +4,11 @@
 #include "path/local/stream.h"
 
 #define POSITION_TRIES 100
+#define CHASING_STREAK 2
+#define CHASING_PAUSE MICROSECOND
+
+/* More is consumed in steps, so that the sender refills meanwhile. */
+#define TAKE_MOST ((size_t)64 * 1024)
 
 /* How many bytes have been read from the kernel, by anyone. It fails once the peer's FIN has come,
  * which the kernel counts as a byte. */
@@ -86,12 +91,23 @@ static NOINLINE enum view_state look_closely(struct local_stream *stream, struct
     return load_relaxed(&stream->peer.life->clean) ? VIEW_SAFE : VIEW_LOOSE;
 }
 
+static ALWAYS_INLINE bool is_quiet(struct local_stream *stream, struct lane_look *look)
+{
+    return lane_look(stream->in.lane, look) && !look->claimed && !look->sender_in_kernel &&
+           !(look->status & LANE_CLOSED) && sender_tells_all(stream);
+}
+
+/* While we spin, this fetches the next message's lines beside the tail's, not after it. */
+static ALWAYS_INLINE void prefetch_next(const struct receiver *in)
+{
+    __builtin_prefetch(in->next);
+    __builtin_prefetch(in->next + CACHE_LINE - 1);
+}
+
 static ALWAYS_INLINE enum view_state look_at(struct local_stream *stream, struct lane_look *look)
 {
-    bool whole = lane_look(stream->in.lane, look);
-
-    if (likely(whole && !look->claimed && !look->sender_in_kernel &&
-               !(look->status & LANE_CLOSED) && sender_tells_all(stream)))
+    prefetch_next(&stream->in);
+    if (likely(is_quiet(stream, look)))
         return VIEW_QUIET;
 
     struct lane_look close = *look;
@@ -105,11 +121,6 @@ void local_peek(struct flow *flow, struct stream_view *view)
     struct local_stream *stream = local_stream_of(flow);
     struct lane_look look;
 
-    /* While we spin, this fetches the next message's lines beside the tail's, not after it. */
-    const char *next = stream->in.next;
-    __builtin_prefetch(next);
-    __builtin_prefetch(next + CACHE_LINE - 1);
-
     view->state = look_at(stream, &look);
     view->in_kernel = look.in_kernel;
     view->position = look.head;
@@ -120,8 +131,67 @@ bool local_consume(struct flow *flow, const struct stream_view *view, size_t siz
 {
     struct receiver *in = &local_stream_of(flow)->in;
 
+    in->head = in->tail;
     in->next = (char *)view->spans[0].iov_base + size;
     return lane_consume(in->lane, view->position, size);
+}
+
+/* A reader on a streaming sender's heels takes each cache line from under it, and slows it to a
+ * fraction of its speed. Such a reader lets a batch gather first. */
+static NOINLINE void keep_distance(struct receiver *in)
+{
+    uint64_t now = clock_now();
+
+    for (; now - in->looked_at < CHASING_PAUSE; now = clock_now())
+        cpu_relax();
+    in->looked_at = now;
+}
+
+long local_take(struct flow *flow, void *data, size_t size, bool again)
+{
+    struct local_stream *stream = local_stream_of(flow);
+    struct receiver *in = &stream->in;
+    struct lane_look look;
+    struct iovec spans[2];
+
+    if (again) {
+        prefetch_next(in);
+        if (load_relaxed(&in->lane->tail) == in->tail)
+            return 0;
+    }
+    /* Bytes seen before are still the oldest, unless `head` has moved and the consume fails. */
+    if (in->tail - in->head < size) {
+        if (!again) {
+            in->chases = in->sent == load_relaxed(&stream->out.tail) ? in->chases + 1 : 0;
+            in->sent = load_relaxed(&stream->out.tail);
+            if (in->chases > CHASING_STREAK)
+                keep_distance(in);
+        }
+        if (unlikely(!is_quiet(stream, &look) || look.in_kernel))
+            return -1;
+        in->head = look.head;
+        in->tail = look.head + look.unread;
+        in->size = lane_size(look.status);
+        if (!look.unread) {
+            in->chases = 0;
+            return 0;
+        }
+    }
+
+    size = min_u64(size, in->tail - in->head);
+    if (unlikely(size > TAKE_MOST))
+        return -1;
+    lane_spans(in->ring, in->size, in->head, size, spans);
+    copy_bytes(data, spans[0].iov_base, spans[0].iov_len);
+    if (unlikely(spans[1].iov_len))
+        memcpy((char *)data + spans[0].iov_len, spans[1].iov_base, spans[1].iov_len);
+    if (unlikely(!lane_consume(in->lane, in->head, size))) {
+        in->head = in->tail;
+        return -1;
+    }
+    in->head += size;
+    in->next = in->ring + (in->head & (in->size - 1));
+    return (long)size;
 }
 
 static void note_end(struct receiver *in, int fd)
@@ -169,8 +239,6 @@ unsigned local_ready(struct flow *flow, struct edges *edges)
     bool calm = !look.sender_in_kernel && !(look.status & LANE_CLOSED) && !stream->in.broken &&
                 !life_ended(stream->peer.life);
 
-    __builtin_prefetch(stream->in.next);
-    __builtin_prefetch(stream->in.next + CACHE_LINE - 1);
     if (edges) {
         uint64_t echoes = load_relaxed(&lane->written_back);
         uint64_t direct = (load_acquire(&lane->kernel_sent) & ~LANE_IN_KERNEL) - echoes;

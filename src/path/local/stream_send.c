@@ -5,6 +5,7 @@
 /* Published at a time, so that the reader copies out while we copy in. */
 #define CHUNK ((uint64_t)32 * 1024)
 
+#define FETCH_AHEAD 1024
 #define STREAK_FOR_NO_FENCE 32
 #define SOON (3 * MICROSECOND)
 #define SHRINK_AFTER (2 * SECOND)
@@ -136,7 +137,7 @@ static bool returns_soon(struct local_stream *stream, struct bell_pull pull)
     return !(load_acquire(&pull.bell->asleep) & pull.bit);
 }
 
-void local_push(struct flow *flow, int fd)
+NOINLINE void local_push(struct flow *flow, int fd)
 {
     struct local_stream *stream = local_stream_of(flow);
 
@@ -222,16 +223,27 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
     return SEND_DONE;
 }
 
-static ALWAYS_INLINE void publish(struct sender *out, struct iov_cursor *data, size_t count)
+static NOINLINE void copy_in_pieces(struct sender *out, struct iov_cursor *data, size_t count)
 {
     struct iovec spans[2];
 
     lane_spans(out->ring, out->size, out->tail, count, spans);
     iov_gather(data, spans[0].iov_base, spans[0].iov_len);
-    if (unlikely(spans[1].iov_len))
-        iov_gather(data, spans[1].iov_base, spans[1].iov_len);
-    out->tail += count;
-    store_release(&out->lane->tail, out->tail);
+    iov_gather(data, spans[1].iov_base, spans[1].iov_len);
+}
+
+static ALWAYS_INLINE void publish(struct sender *out, struct iov_cursor *data, size_t count)
+{
+    uint64_t tail = out->tail, offset = tail & (out->size - 1);
+
+    if (likely(count <= data->iov->iov_len - data->skip && offset + count <= out->size)) {
+        copy_bytes(out->ring + offset, (const char *)data->iov->iov_base + data->skip, count);
+        data->skip += count;
+    } else {
+        copy_in_pieces(out, data, count);
+    }
+    out->tail = tail + count;
+    store_release(&out->lane->tail, tail + count);
 }
 
 static ALWAYS_INLINE bool set_sleeps(const struct local_stream *stream, uint32_t attention)
@@ -283,26 +295,37 @@ static NOINLINE enum send_result send_in_steps(struct local_stream *stream, int 
     return SEND_DONE;
 }
 
-enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
-                            bool more, size_t *sent)
+static ALWAYS_INLINE bool send_at_once(struct local_stream *stream, int fd, struct iov_cursor *data,
+                                       size_t size)
 {
-    struct local_stream *stream = local_stream_of(flow);
     struct sender *out = &stream->out;
     uint32_t attention = load_acquire(&out->lane->attention);
 
     if (unlikely((attention & ~LANE_BELL) || size > out->limit - out->tail || size > CHUNK ||
-                 more || !process_is_clean() || life_ended(stream->peer.life) ||
-                 set_sleeps(stream, attention))) {
-        /* By value, so that the caller's cursor and count can stay in registers. */
-        struct iov_cursor at = *data;
-        size_t count = 0;
-        enum send_result result = send_in_steps(stream, fd, &at, size, more, &count);
-        *data = at;
-        *sent += count;
-        return result;
-    }
+                 !process_is_clean() || life_ended(stream->peer.life) ||
+                 set_sleeps(stream, attention)))
+        return false;
     publish(out, data, size);
     announce(stream, fd, attention);
+    /* The reader has had these lines since the last time round. */
+    if (out->limit - out->tail > FETCH_AHEAD)
+        prefetch_for_writing(out->ring + ((out->tail + FETCH_AHEAD) & (out->size - 1)));
+    return true;
+}
+
+bool local_give(struct flow *flow, int fd, const void *data, size_t size)
+{
+    struct iovec iov = {(void *)data, size};
+    struct iov_cursor at = {&iov, 0};
+
+    return send_at_once(local_stream_of(flow), fd, &at, size);
+}
+
+enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
+                            bool more, size_t *sent)
+{
+    if (more || !send_at_once(local_stream_of(flow), fd, data, size))
+        return send_in_steps(local_stream_of(flow), fd, data, size, more, sent);
     *sent += size;
     return SEND_DONE;
 }
