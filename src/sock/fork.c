@@ -49,7 +49,7 @@ void share_leave(struct file *file)
         return;
     if (file->counted)
         fetch_sub(&file->share->users, 1);
-    if (!--block->files) {
+    if (!--block->files && !process.sandboxed) {
         sys(munmap, block->shares, block->size);
         heap_put(&blocks, block);
     }

@@ -59,7 +59,9 @@ static enum step after_kernel_read(struct sock *sock, struct io *io, long result
         io_advance(io, (size_t)result);
         return STEP_AGAIN;
     }
-    if (!io->size || (result && !is_socket_error(result) && result != -ENOTCONN))
+    /* These two follow a reset of our own, the second in a read that was asleep at the time. */
+    bool disconnected = result == -ENOTCONN || result == -EPIPE;
+    if (!io->size || (result && !is_socket_error(result) && !disconnected))
         return finish(io, result);
     /* The error comes after the path's bytes. */
     if (is_socket_error(result) && !stream->abandoned)

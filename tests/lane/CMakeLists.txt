@@ -7,3 +7,7 @@ foreach(mistake REMOVE_THEN_SEND HEAD_BEFORE_COUNT NO_FENCE OVERTAKE NO_SKIP NO_
     add_test(NAME lane_model_catches_${mistake} COMMAND ${check} BROKEN_${mistake})
     set_tests_properties(lane_model_catches_${mistake} PROPERTIES LABELS outside)
 endforeach()
+
+shunt_test_program(lane_fuzz mock.c rendezvous.c scribble.c)
+shunt_test(lane_fuzz lane_fuzz MODES server)
+shunt_test(lane_fuzz_long lane_fuzz MODES server ARGS --timeout 590 ENV TEST_ROUNDS=5000 LABELS long)

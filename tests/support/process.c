@@ -69,16 +69,21 @@ static void map_to_root(const char *path, unsigned id)
     write_text(path, line);
 }
 
+bool enter_user_namespace(int others)
+{
+    unsigned user = geteuid(), group = getegid();
+    if (unshare(CLONE_NEWUSER | others) != 0)
+        return false;
+    write_text("/proc/self/setgroups", "deny");
+    map_to_root("/proc/self/uid_map", user);
+    map_to_root("/proc/self/gid_map", group);
+    return true;
+}
+
 void enter_private_network(void)
 {
-    if (unshare(CLONE_NEWNET) != 0) {
-        unsigned user = geteuid(), group = getegid();
-        if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0)
-            skip("needs root or user namespaces, to make a network namespace");
-        write_text("/proc/self/setgroups", "deny");
-        map_to_root("/proc/self/uid_map", user);
-        map_to_root("/proc/self/gid_map", group);
-    }
+    if (unshare(CLONE_NEWNET) != 0 && !enter_user_namespace(CLONE_NEWNET))
+        skip("needs root or user namespaces, to make a network namespace");
     /* A Unix socket, so that the case's own socket is the first that Shunt sees. */
     int fd = OK(socket(AF_UNIX, SOCK_DGRAM, 0));
     OK(ioctl(fd, SIOCSIFFLAGS, &(struct ifreq){.ifr_name = "lo", .ifr_flags = IFF_UP}));

@@ -68,6 +68,8 @@ void await_asleep(pid_t tid);
 void need_other_users(void);
 void become_user(uid_t user);
 
+/* Becomes root of a new user namespace, and also unshares the CLONE_ flags in `others`. */
+bool enter_user_namespace(int others);
 /* Moves the process into a new network namespace with loopback up; each case begins in one. */
 void enter_private_network(void);
 

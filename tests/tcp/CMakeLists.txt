@@ -10,5 +10,5 @@ target_compile_definitions(tcp_cases PRIVATE ECHO_PROGRAM="$<TARGET_FILE:tcp_ech
                            ECHO_STATIC_PROGRAM="$<TARGET_FILE:tcp_echo_static>"
                            INLINE_PROGRAM="$<TARGET_FILE:tcp_inline>")
 
-shunt_test(tcp tcp_cases MODES kernel ARGS --jobs 8 -long_*)
-shunt_test(tcp_long tcp_cases MODES kernel ARGS --timeout 500 long_* LABELS long)
+shunt_test(tcp tcp_cases MODES kernel both client server ARGS --jobs 8 -long_*)
+shunt_test(tcp_long tcp_cases ARGS --timeout 500 long_* LABELS long)

@@ -82,7 +82,7 @@ static void cover(const char *folder, unsigned long flags, const char *options)
 
 static void own_namespaces(void)
 {
-    OK(unshare(CLONE_NEWIPC | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWUSER));
+    CHECK(enter_user_namespace(CLONE_NEWIPC | CLONE_NEWNS | CLONE_NEWPID));
 }
 
 static void own_pids(void)
@@ -92,7 +92,7 @@ static void own_pids(void)
 
 static void no_tracing(void)
 {
-    OK(unshare(CLONE_NEWUSER));
+    CHECK(enter_user_namespace(0));
     OK(prctl(PR_SET_DUMPABLE, 0));
 }
 
@@ -136,6 +136,18 @@ TEST_ENDS_EACH(containers_share_only_the_network, containers)
     IN_CHILD (inside)
         check_fast_exchange(ends_connect());
     CHECK_EQ(reap(inside), 0);
+}
+
+/* All the users that a namespace does not map look alike, so none of them can be trusted. */
+TEST_ENDS(containers_without_a_user_map_stay_on_the_kernel)
+{
+    OK(unshare(CLONE_NEWUSER));
+    int fd = ends_connect();
+    CHECK_EQ(shunt_promote(fd, QUIET_MS), -1);
+    check_echo(fd, 0, 10);
+    if (fast_expected())
+        await_reason(fd, "peer-user");
+    meet();
 }
 
 static struct pair pair_with_fixed_ports(void)

@@ -342,7 +342,7 @@ static const struct {
     const char *name;
     void (*cause)(int fd);
 } reasons[] = {{"stdio", wrap_in_stdio},
-               {"handed-over", hand_to_a_program},
+               {"inherited", hand_to_a_program},
                {"shared", use_in_a_child},
                {"call", send_urgent_data},
                {"option", set_low_water_mark}};

@@ -178,15 +178,16 @@ static void on_visitor(struct source *listener)
 
 static void make_name(const struct stream_ends *ends, char *name)
 {
-    bool local_first = address_compare(&ends->local, &ends->peer) < 0;
+    char texts[2][40];
 
-    name += sprintf(name, "tcp");
     for (int i = 0; i < 2; i++) {
-        const struct address *end = local_first == !i ? &ends->local : &ends->peer;
+        const struct address *end = i ? &ends->local : &ends->peer;
         const uint32_t *ip = end->ip.s6_addr32;
-        name += sprintf(name, "/%08x%08x%08x%08x:%u", ntohl(ip[0]), ntohl(ip[1]), ntohl(ip[2]),
-                        ntohl(ip[3]), end->port);
+        sprintf(texts[i], "%08x%08x%08x%08x:%05u", ntohl(ip[0]), ntohl(ip[1]), ntohl(ip[2]),
+                ntohl(ip[3]), end->port);
     }
+    bool swapped = strcmp(texts[0], texts[1]) > 0;
+    sprintf(name, "tcp/%s/%s", texts[swapped], texts[!swapped]);
 }
 
 /* Our own socket must be found too: it may belong to another network namespace than this thread. */
