@@ -1,50 +1,57 @@
 /* Why a socket is on the kernel: a name, the cause in plain words, and what would change it. */
 #pragma once
 
-#define REASONS(X)                                                                                \
-    X(NONE, "", "", "")                                                                           \
-    X(COLD, "cold", "it has carried too little traffic",                                          \
-      "more traffic, or a lower --promote-after")                                                 \
-    X(LISTENER, "listener", "it only accepts connections",                                        \
-      "nothing: they are promoted one by one")                                                    \
-    X(MEETING, "meeting", "it is looking for its peer", "a moment's wait")                        \
-    X(PEER_PLAIN, "peer-plain", "the peer has not offered a lane", "run the peer under Shunt")    \
-    X(PEER_REMOTE, "peer-remote", "the peer is not in this network namespace, or is behind NAT",  \
-      "--wire or --rdma")                                                                         \
-    X(PEER_VERSION, "peer-version", "the peer runs another version of Shunt",                     \
-      "use one version at both ends")                                                             \
-    X(PEER_USER, "peer-user", "the process that answered does not own the peer's socket",         \
-      "have the peer change user before it makes or accepts the socket")                          \
-    X(PEER_LEFT, "peer-left", "the peer went back to the kernel, closed or died",                 \
-      "see the reason at the peer")                                                               \
-    X(PEER_BROKE, "peer-broke", "the peer broke the protocol", "a new connection")                \
-    X(PATHS, "paths", "no allowed path can carry it", "allow more with --paths")                  \
-    X(RULE, "rule", "a rule keeps it on the kernel", "change the rule: see shunt config")         \
-    X(OFF, "off", "Shunt was switched off for this process", "shunt on PID")                      \
-    X(SHARED, "shared", "two processes use it", "close it in one of them")                        \
-    X(HANDED, "handed-over", "it was given to another program, by SCM_RIGHTS or a spawn",         \
-      "nothing: that program may use it unseen")                                                  \
-    X(INHERITED, "inherited", "another program has inherited it by exec",                         \
-      "set close-on-exec if that program does not need it")                                       \
-    X(STDIO, "stdio", "stdio can reach it", "use read and write, on a descriptor above 2")        \
-    X(UNSEEN, "unseen-calls", "the program reaches it by calls that Shunt cannot see",            \
-      "use libc's socket calls")                                                                  \
-    X(CALL, "call", "the program used splice, urgent data or another call that needs the kernel", \
-      "use plain sends and receives")                                                             \
-    X(OPTION, "option", "it has an option that only the kernel honours",                          \
-      "see the manual's list of such options")                                                    \
-    X(EPOLL, "epoll", "it is in two epoll sets, or in a nested or exclusive one",                 \
-      "keep it in one plain set")                                                                 \
-    X(SHUTDOWN, "shutdown", "it was shut down or reset", "a new connection")                      \
-    X(SANDBOX, "sandbox", "the program installed a seccomp filter", "run it without the filter")  \
-    X(QUIESCED, "quiesced", "the process changed its user, privileges or namespaces",             \
-      "more traffic")                                                                             \
-    X(KEEPER, "keeper", "there is no keeper for it in this network namespace",                    \
-      "start the program with shunt run")                                                         \
-    X(OFF_WIRE, "off-wire", "its traffic has not used an interface that --wire names",            \
-      "name that interface")                                                                      \
-    X(WIRE_FULL, "wire-full", "the interface or the process can take no more wire users",         \
-      "at most 63 processes an interface, and 4096 sockets a process")                            \
+#define REASONS(X)                                                                                 \
+    X(NONE, "", "", "")                                                                            \
+    X(COLD, "cold", "it has carried too little traffic",                                           \
+      "more traffic, or a lower --promote-after")                                                  \
+    X(LISTENER, "listener", "it only accepts connections",                                         \
+      "nothing: they are promoted one by one")                                                     \
+    X(MEETING, "meeting", "it is looking for its peer", "a moment's wait")                         \
+    X(PEER_PLAIN, "peer-plain", "the peer has not offered a lane", "run the peer under Shunt")     \
+    X(PEER_REMOTE, "peer-remote", "the peer is not in this network namespace, or is behind NAT",   \
+      "--wire or --rdma")                                                                          \
+    X(PEER_VERSION, "peer-version", "the peer runs another version of Shunt",                      \
+      "use one version at both ends")                                                              \
+    X(PEER_USER, "peer-user", "the process that answered does not own the peer's socket",          \
+      "have the peer change user before it makes or accepts the socket")                           \
+    X(PEER_LEFT, "peer-left", "the peer went back to the kernel, closed or died",                  \
+      "see the reason at the peer")                                                                \
+    X(PEER_BROKE, "peer-broke", "the peer broke the protocol", "a new connection")                 \
+    X(PATHS, "paths", "no allowed path can carry it", "allow more with --paths")                   \
+    X(RULE, "rule", "a rule keeps it on the kernel", "change the rule: see shunt config")          \
+    X(OFF, "off", "Shunt was switched off for this process", "shunt on PID")                       \
+    X(SHARED, "shared", "two processes use it", "close it in one of them")                         \
+    X(HANDED, "handed-over", "it was given to another program, by SCM_RIGHTS or a spawn",          \
+      "nothing: that program may use it unseen")                                                   \
+    X(INHERITED, "inherited", "another program has inherited it by exec",                          \
+      "set close-on-exec if that program does not need it")                                        \
+    X(STDIO, "stdio", "stdio can reach it", "use read and write, on a descriptor above 2")         \
+    X(UNSEEN, "unseen-calls", "the program reaches it by calls that Shunt cannot see",             \
+      "use libc's socket calls")                                                                   \
+    X(CALL, "call", "the program used splice, urgent data or another call that needs the kernel",  \
+      "use plain sends and receives")                                                              \
+    X(OPTION, "option", "it has an option that only the kernel honours",                           \
+      "see the manual's list of such options")                                                     \
+    X(EPOLL, "epoll", "it is in two epoll sets, or in a nested or exclusive one",                  \
+      "keep it in one plain set")                                                                  \
+    X(SHUTDOWN, "shutdown", "it was shut down or reset", "a new connection")                       \
+    X(SANDBOX, "sandbox", "the program installed a seccomp filter", "run it without the filter")   \
+    X(QUIESCED, "quiesced", "the process changed its user, privileges or namespaces",              \
+      "more traffic")                                                                              \
+    X(KEEPER, "keeper", "there is no keeper for it in this network namespace",                     \
+      "start the program with shunt run")                                                          \
+    X(OFF_WIRE, "off-wire", "its traffic has not used an interface that --wire names",             \
+      "name that interface")                                                                       \
+    X(WIRE_FULL, "wire-full", "the interface or the process can take no more wire users",          \
+      "at most 63 processes an interface, and 4096 sockets a process")                             \
+    X(TERMS, "tcp-terms", "its handshake agreed on ECN or microsecond timestamps, or not on SACK", \
+      "net.ipv4.tcp_ecn=2 and net.ipv4.tcp_sack=1 at both ends")                                   \
+    X(TRACKED, "tracked", "NAT or strict connection tracking applies to it",                       \
+      "net.netfilter.nf_conntrack_tcp_be_liberal=1, and no NAT on this host")                      \
+    X(ROUTE, "route", "a route, neighbour, link or firewall rule has changed", "more traffic")     \
+    X(SILENT, "silent", "the peer has stopped acknowledging, or its window stays shut",            \
+      "more traffic, once the peer answers")                                                       \
     X(RESOURCES, "resources", "memory, descriptors or threads ran out", "raise the limit")
 
 enum reason {

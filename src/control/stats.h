@@ -31,6 +31,19 @@ struct stats_group {
     struct stats_group *next;
 };
 
+/* Of a connection that our own TCP has carried. */
+struct stats_tcp {
+    uint64_t bytes_acknowledged, acks; /* what it received, and the segments that acknowledged it */
+    uint64_t retransmissions;
+    uint64_t rtt_ns; /* 0 unless it has been on the wire */
+    uint32_t congestion_window, peer_window;
+};
+
+static inline uint64_t stats_bytes_per_ack(const struct stats_tcp *tcp)
+{
+    return tcp->acks ? tcp->bytes_acknowledged / tcp->acks : 0;
+}
+
 /* A cold socket's addresses are left zero: the reader has them from the kernel, by `fd`. */
 struct stats_socket {
     OWN_LINE struct stats_direction sent;
@@ -46,6 +59,7 @@ struct stats_socket {
     uint8_t reason; /* enum reason */
     struct address local, peer;
     struct stats_group *groups;
+    struct stats_tcp tcp;
 };
 
 struct stats_thread {

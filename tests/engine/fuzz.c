@@ -78,7 +78,8 @@ TEST(hostile_segments_break_nothing)
             now += random_below(&state, random_below(&state, 500) || crumbs ? 100000 : SECOND);
             feed(tcp, now, crumbs);
             if (!random_below(&state, 4))
-                tcp_write(tcp, zeros, random_below(&state, sizeof zeros), now);
+                tcp_write(tcp, zeros, min_u64(random_below(&state, sizeof zeros), tcp_room(tcp)),
+                          now);
             if (!random_below(&state, 20))
                 tcp_consume(tcp, random_below(&state, tcp_queued(&tcp->receive.queue) + 1));
             if (random_below(&state, 2))

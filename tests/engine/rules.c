@@ -54,7 +54,7 @@ static unsigned input(struct segment segment)
 
 static unsigned write_bytes(size_t size)
 {
-    CHECK_EQ(tcp_write(tcp, zeros, size, now), size);
+    tcp_write(tcp, zeros, size, now);
     return output();
 }
 

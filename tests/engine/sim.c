@@ -179,7 +179,8 @@ static void run_program(struct host *host)
         size_t size = min_u64(min_u64(host->to_send - host->written, tcp_room(tcp)),
                               1 + random_below(&sim->random, host->write_max));
         pattern_fill(buffer, host->written, size);
-        host->written += tcp_write(tcp, buffer, size, sim->now);
+        tcp_write(tcp, buffer, size, sim->now);
+        host->written += size;
         tcp_output(tcp, sim->now, emit, host);
     }
     engine_check(tcp);

@@ -26,6 +26,16 @@ static json_t *direction_json(const struct stats_direction *direction)
                      count_json(&direction->kernel));
 }
 
+static json_t *tcp_json(const struct stats_tcp *tcp)
+{
+    if (!tcp->rtt_ns)
+        return NULL;
+    return json_pack("{sI sI sI sI sI}", "bytes_per_ack", number(stats_bytes_per_ack(tcp)),
+                     "retransmissions", number(tcp->retransmissions), "rtt_ns", number(tcp->rtt_ns),
+                     "congestion_window", number(tcp->congestion_window), "peer_window",
+                     number(tcp->peer_window));
+}
+
 static json_t *socket_json(const struct process_reading *process,
                            const struct socket_reading *socket)
 {
@@ -39,7 +49,7 @@ static json_t *socket_json(const struct process_reading *process,
             groups, json_string(ip_words(&process->groups[socket->first_group + i]).text));
 
     /* clang-format off */
-    return json_pack("{si sI ss ss ss ss? so ss ss? ss? ss? so so sI sI s{sI sI sI sI sI} s{sI sI}}",
+    return json_pack("{si sI ss ss ss ss? so ss ss? ss? ss? so so sI sI s{sI sI sI sI sI} s{sI sI} so?}",
         "fd", its->fd,
         "inode", number(socket->inode),
         "protocol", protocol_name(socket),
@@ -56,7 +66,8 @@ static json_t *socket_json(const struct process_reading *process,
         "queue", "now", number(its->queue_now), "most", number(its->queue_most),
             "limit", number(its->queue_limit),
             "kernel_unread", number(socket->unread), "kernel_unsent", number(socket->unsent),
-        "polls", "hits", number(its->poll_hits), "misses", number(its->poll_misses));
+        "polls", "hits", number(its->poll_hits), "misses", number(its->poll_misses),
+        "tcp", tcp_json(&its->tcp));
     /* clang-format on */
 }
 

@@ -42,6 +42,13 @@ static void add_socket(struct table *table, const struct process_reading *proces
         table_add(table, "    member of %s",
                   ip_words(&process->groups[socket->first_group + i]).text);
     add_traffic(table, &its->received, &its->sent);
+    if (its->tcp.rtt_ns)
+        table_add(table,
+                  "    on the wire: %" PRIu64 " bytes an ACK, %" PRIu64
+                  " retransmissions, RTT %.1f us;"
+                  " window %u bytes, the peer's %u",
+                  stats_bytes_per_ack(&its->tcp), its->tcp.retransmissions,
+                  (double)its->tcp.rtt_ns / 1000, its->tcp.congestion_window, its->tcp.peer_window);
     if (view >= VIEW_EXTRA || its->drops)
         table_add(table, "    drops %" PRIu64 "; queue %u bytes now, %u at most, limit %u",
                   its->drops, its->queue_now, its->queue_most, its->queue_limit);

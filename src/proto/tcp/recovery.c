@@ -222,6 +222,7 @@ static void advance(struct tcp *tcp, const struct segment *segment, uint64_t ack
     uint64_t head = send->queue.head;
 
     store_release(&send->queue.head, ack);
+    tcp->counters.bytes_out += ack - head;
     send->waiting_since = now;
     send->backoff = 0;
     if (likely(!recovery->end || recovery->after_timeout))

@@ -34,17 +34,15 @@ bool tcp_writable(const struct tcp *tcp)
            2 * unsent(tcp) < tcp->options.unsent_limit;
 }
 
-size_t tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now)
+void tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now)
 {
     struct tcp_queue *queue = &tcp->send.queue;
 
-    size = min_u64(size, tcp_room(tcp));
     if (!tcp_queued(queue))
         tcp->send.waiting_since = now;
     queue_rewind(queue);
     queue_store(tcp, queue, queue->tail, bytes, size);
     store_release(&queue->tail, queue->tail + size);
-    return size;
 }
 
 void tcp_push(struct tcp *tcp)

@@ -148,6 +148,7 @@ struct tcp_receiver {
 
 struct tcp_counters {
     uint64_t segments_in, bytes_in, acks_out;
+    uint64_t bytes_out; /* acknowledged */
     uint64_t retransmissions, timeouts;
 };
 
@@ -205,7 +206,8 @@ size_t tcp_room(const struct tcp *tcp);
 /* Whether poll should report room: as in Linux, only once a good part of the buffer is free. */
 bool tcp_writable(const struct tcp *tcp);
 
-size_t tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now);
+/* Queues bytes for which there is room. */
+void tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now);
 
 /* Lets all that is queued leave, past the cork and Nagle's rule. */
 void tcp_push(struct tcp *tcp);

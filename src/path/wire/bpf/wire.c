@@ -486,7 +486,9 @@ int on_socket(struct __sk_buff *skb)
     return FILTER_KEEP;
 }
 
-static __always_inline void learn(struct __sk_buff *skb, const union head *head, uint64_t cookie)
+/* Returns whether the packet has served its purpose. A frozen socket's probe has: its sequence
+ * numbers are stale, and a firewall further on might answer them with a reset. */
+static __always_inline bool learn(struct __sk_buff *skb, const union head *head, uint64_t cookie)
 {
     struct wire_name *name = bpf_map_lookup_elem(&cookies, &cookie);
     int device = device_of(skb->ifindex);
@@ -494,10 +496,10 @@ static __always_inline void learn(struct __sk_buff *skb, const union head *head,
 
     if (!name || device < 0 || skb->vlan_present || !parse(head, &packet) || !packet.whole ||
         (packet.protocol == IPPROTO_TCP ? shared.ipsec : skb->gso_size != 0))
-        return;
+        return false;
     uint32_t link_size = skb->len - packet.size, room = WIRE_LINK_HEADER_MAX + 40 + 20;
     if (link_size > WIRE_LINK_HEADER_MAX)
-        return;
+        return false;
     struct wire_record record = {.name = *name,
                                  .kind = WIRE_RECORD_ROUTE,
                                  .device = device,
@@ -505,6 +507,8 @@ static __always_inline void learn(struct __sk_buff *skb, const union head *head,
                                  .size = skb->len < room ? skb->len : room,
                                  .generation = shared.generation};
     put_sized(skb, &record, head, 0, 0, ROOM(128));
+    return packet.protocol == IPPROTO_TCP &&
+           shared.slots[name->slot % WIRE_SLOTS].state & WIRE_OPEN;
 }
 
 SEC("tc")
@@ -523,7 +527,8 @@ int on_egress(struct __sk_buff *skb)
     uint64_t *asked = &shared.learn[cookie % (sizeof shared.learn / sizeof *shared.learn)];
     if (cookie && *asked == cookie) {
         *asked = 0;
-        learn(skb, &head, cookie);
+        if (learn(skb, &head, cookie))
+            return TCX_DROP;
     }
     return TCX_NEXT;
 }
