@@ -5,11 +5,8 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 
-#include "base/real.h"
-#include "base/sys.h"
+#include "hook/hook.h"
 #include "proc/audit.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 /* The loader takes RTLD_NEXT, RUNPATH and $ORIGIN from the return address. So these hooks call
  * before_NAME(three arguments, caller), and then jump to the function that it returns. */
@@ -77,7 +74,7 @@ TAIL_HOOK(dlmopen, Lmid_t space, const char *file, int flags)
     return real(dlmopen);
 }
 
-EXPORT int dlclose(void *handle)
+HOOK int dlclose(void *handle)
 {
     audit_note_unload();
     int result = real(dlclose)(handle);
@@ -85,30 +82,30 @@ EXPORT int dlclose(void *handle)
     return result;
 }
 
-EXPORT void *mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset)
+HOOK void *mmap(void *address, size_t size, int protection, int flags, int fd, off_t offset)
 {
     audit_note_protection(protection);
     return real(mmap)(address, size, protection, flags, fd, offset);
 }
 
-EXPORT void *mmap64(void *address, size_t size, int protection, int flags, int fd, off_t offset)
+HOOK void *mmap64(void *address, size_t size, int protection, int flags, int fd, off_t offset)
 {
     return mmap(address, size, protection, flags, fd, offset);
 }
 
-EXPORT int mprotect(void *address, size_t size, int protection)
+HOOK int mprotect(void *address, size_t size, int protection)
 {
     audit_note_protection(protection);
     return real(mprotect)(address, size, protection);
 }
 
-EXPORT int pkey_mprotect(void *address, size_t size, int protection, int key)
+HOOK int pkey_mprotect(void *address, size_t size, int protection, int key)
 {
     audit_note_protection(protection);
     return real(pkey_mprotect)(address, size, protection, key);
 }
 
-EXPORT void *shmat(int id, const void *address, int flags)
+HOOK void *shmat(int id, const void *address, int flags)
 {
     audit_note_protection(flags & SHM_EXEC ? PROT_EXEC : 0);
     return real(shmat)(id, address, flags);
@@ -121,24 +118,24 @@ static void note_request(int fd)
         audit_note_calls("the program uses POSIX asynchronous I/O on a socket");
 }
 
-#define AIO_HOOKS(suffix)                                                                  \
-    EXPORT int aio_read##suffix(struct aiocb##suffix *request)                             \
-    {                                                                                      \
-        note_request(request->aio_fildes);                                                 \
-        return real(aio_read##suffix)(request);                                            \
-    }                                                                                      \
-    EXPORT int aio_write##suffix(struct aiocb##suffix *request)                            \
-    {                                                                                      \
-        note_request(request->aio_fildes);                                                 \
-        return real(aio_write##suffix)(request);                                           \
-    }                                                                                      \
-    EXPORT int lio_listio##suffix(int mode, struct aiocb##suffix *const list[], int count, \
-                                  struct sigevent *event)                                  \
-    {                                                                                      \
-        for (int i = 0; i < count; i++)                                                    \
-            if (list[i] && list[i]->aio_lio_opcode != LIO_NOP)                             \
-                note_request(list[i]->aio_fildes);                                         \
-        return real(lio_listio##suffix)(mode, list, count, event);                         \
+#define AIO_HOOKS(suffix)                                                                \
+    HOOK int aio_read##suffix(struct aiocb##suffix *request)                             \
+    {                                                                                    \
+        note_request(request->aio_fildes);                                               \
+        return real(aio_read##suffix)(request);                                          \
+    }                                                                                    \
+    HOOK int aio_write##suffix(struct aiocb##suffix *request)                            \
+    {                                                                                    \
+        note_request(request->aio_fildes);                                               \
+        return real(aio_write##suffix)(request);                                         \
+    }                                                                                    \
+    HOOK int lio_listio##suffix(int mode, struct aiocb##suffix *const list[], int count, \
+                                struct sigevent *event)                                  \
+    {                                                                                    \
+        for (int i = 0; i < count; i++)                                                  \
+            if (list[i] && list[i]->aio_lio_opcode != LIO_NOP)                           \
+                note_request(list[i]->aio_fildes);                                       \
+        return real(lio_listio##suffix)(mode, list, count, event);                       \
     }
 
 AIO_HOOKS()
