@@ -72,6 +72,7 @@ static bool has(enum feature feature)
 static struct op new_op(enum call call, int actor, int fd)
 {
     struct op op = {.call = call, .actor = actor, .fd = fd, .random = below(RAND_MAX)};
+    op.end = fd > 0 ? episode.holds[actor][fd] : NOTHING;
     op.in_thread = has(THREADS) && call < CALL_FORK && !below(8);
     return op;
 }
@@ -124,7 +125,7 @@ static struct end *peer_at(int actor, int fd)
 /* Finds another actor's descriptor for the peer of this socket. */
 static bool find_peer(int actor, int fd, struct op *op)
 {
-    int peer = episode.holds[actor][fd] ^ 1;
+    int peer = op->end = episode.holds[actor][fd] ^ 1;
     for (unsigned i = 0, first = below(ACTORS); i < ACTORS; i++) {
         op->actor = (int)(first + i) % ACTORS;
         op->fd = any_of(holding(op->actor, peer, peer));
@@ -212,7 +213,11 @@ static void run_wait(struct op *op, int fd)
     if (below(2))
         usleep(below(300));
     settle(&waker, &sent, ask(SHUNT, &waker));
-    settle(op, &kernel, collect(SHUNT, op));
+    struct result shunt = collect(SHUNT, op);
+    /* A spare edge may have ended the wait before the send. */
+    if (shunt.event_count && shunt.events[0].key != kernel.events[0].key)
+        shunt = ask(SHUNT, op);
+    settle(op, &kernel, shunt);
     run.woken++;
 }
 
@@ -266,10 +271,11 @@ static void step_epoll_ctl(int actor, int fd)
     struct op op = new_op(CALL_EPOLL_CTL, actor, epoll_set_of(actor));
     bool edge = has(EDGES) && below(4);
     op.other = fd;
+    op.end = episode.holds[actor][fd];
     op.how = ONE_OF(EPOLL_CTL_ADD, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL);
     op.flags = any_events() | (edge ? EPOLLET : 0);
     op.flags |= has(ONESHOTS) && !below(4) ? EPOLLONESHOT : 0;
-    op.random = 2 * ++episode.key + (edge ? KEY_EDGE : 0);
+    op.random = 2 * ++episode.key + (edge && !(op.flags & EPOLLONESHOT) ? KEY_EDGE : 0);
     both(&op);
 }
 

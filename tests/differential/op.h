@@ -56,6 +56,7 @@ enum {
 struct op {
     enum call call;
     int actor, fd;
+    int end;         /* which socket that is, for the reader of a trace: 2n and 2n + 1 are peers */
     int other;       /* a second descriptor, an actor, a port, or an option's name */
     int how;         /* which variant of the call, or an option's level */
     uint32_t flags;  /* MSG_ flags, events, or an option's value */

@@ -34,8 +34,8 @@ static struct step {
 
 static void print_op(const struct op *op)
 {
-    printf("actor %d %s fd=%d other=%d how=%d flags=%#x size=%u key=%u fds=%#lx timeout=%d%s",
-           op->actor, call_names[op->call], op->fd, op->other, op->how, op->flags, op->size,
+    printf("actor %d %s end=%d fd=%d other=%d how=%d flags=%#x size=%u key=%u fds=%#lx timeout=%d%s",
+           op->actor, call_names[op->call], op->end, op->fd, op->other, op->how, op->flags, op->size,
            op->call == CALL_EPOLL_CTL ? op->random : 0, op->fds, op->timeout_ms,
            op->in_thread ? " (thread)" : "");
 }
@@ -165,28 +165,26 @@ struct result ask(enum world world, const struct op *op)
     return collect(world, op);
 }
 
-/* The kernel itself gives edges with no news, as its timers and acknowledgements fall. So an edge
- * that says only "writable" need not be in both worlds; CALL_SEND_ALL hangs without a needed one.
- */
-static bool is_spare(const struct event *event)
-{
-    return event->key & KEY_EDGE && event->events == EPOLLOUT;
-}
-
+/* An edge with no news is allowed, and the kernel gives some too. So Shunt's world may have any
+ * extra edge, and may lack one that says only "writable": CALL_SEND_ALL hangs without a needed one. */
 static bool same_events(const struct result *kernel, const struct result *shunt)
 {
     const struct event *k = kernel->events, *k_end = k + kernel->event_count;
     const struct event *s = shunt->events, *s_end = s + shunt->event_count;
-    for (;; k++, s++) {
-        while (k < k_end && is_spare(k))
-            k++;
-        while (s < s_end && is_spare(s))
+    while (k < k_end || s < s_end) {
+        if (k < k_end && s < s_end && k->key == s->key) {
+            if (k++->events != s++->events)
+                return false;
+        } else if (s < s_end && (k == k_end || s->key < k->key)) {
+            if (!(s->key & KEY_EDGE) || (s > shunt->events && s[-1].key == s->key))
+                return false;
+            run.spare_edges++;
             s++;
-        if (k == k_end || s == s_end)
-            return k == k_end && s == s_end;
-        if (k->key != s->key || k->events != s->events)
+        } else if (!(k->key & KEY_EDGE) || k++->events != EPOLLOUT) {
             return false;
+        }
     }
+    return true;
 }
 
 void compare(const struct op *op, const struct result *kernel, const struct result *shunt)

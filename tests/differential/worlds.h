@@ -13,7 +13,7 @@ struct run {
     const char *library;
     bool verbose;
     unsigned seed;
-    uint64_t calls, woken, bytes, fast_bytes;
+    uint64_t calls, woken, bytes, fast_bytes, spare_edges;
 };
 
 extern struct run run;

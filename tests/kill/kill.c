@@ -227,7 +227,9 @@ TEST_EACH(kill, scenes)
     CHECK_EQ(fast_rounds > 0, fast_expected());
 
     WAIT_UNTIL(count_files("/proc/self/task/*/fd/*") == descriptors);
-    WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") == segments);
+    /* The library keeps one page of its own for as long as the process lives. */
+    WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") <=
+               segments + min_u64(count_lines("/proc/self/maps", "shunt-life"), 1));
     CHECK_EQ(count_lines("/proc/net/unix", "@"), 0);
     CHECK_EQ(count_lines("/proc/sysvipc/shm", ""), 1);
     CHECK_EQ(count_files("/dev/shm/*") + count_files("/run/*") + count_files("/var/tmp/*"), 0);
