@@ -48,7 +48,13 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
 {
     uint64_t deadline = timeout ? clock_now() + clock_from_timespec(*timeout) : 0;
     unsigned done = 0;
+    int error = 0;
 
+    /* Here the kernel gives a stream's error before its unread bytes. */
+    if (sock->ops == &stream_ops && !(flags & MSG_ERRQUEUE))
+        stream_get_option(sock, fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    if (error)
+        return -error;
     while (done < count) {
         int these =
             (flags & ~MSG_WAITFORONE) | (done && (flags & MSG_WAITFORONE) ? MSG_DONTWAIT : 0);

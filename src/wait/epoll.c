@@ -14,6 +14,7 @@ struct round {
     const struct epoll_call *call;
     int count;
     bool ask_kernel; /* a path has said so */
+    bool asked;      /* a second answer would repeat the kernel's events */
     bool unchecked;  /* there was no room for all that may be ready */
 };
 
@@ -195,6 +196,7 @@ static long ask(struct round *round, uint64_t now)
     set->paths_first = round->count == call->most;
     look(round);
     round->ask_kernel = false;
+    round->asked = round->count;
     return count < 0 ? count : 0;
 }
 
@@ -308,7 +310,7 @@ long wait_epoll(const struct epoll_call *call)
             result = look_at_both(&round, spin.now, due, !timeout);
         else if (set_hear_bells(set) || set->to_check.first)
             result = look_at_both(&round, spin.now, due && set->asking.due == 0, false);
-        if (round.count && due && !spinning && timeout && round.count < call->most)
+        if (round.count && due && !round.asked && !spinning && timeout && round.count < call->most)
             result = ask(&round, spin.now);
         if (result || round.count || !timeout)
             break;

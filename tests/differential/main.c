@@ -59,7 +59,8 @@ int main(int argc, char **argv)
     for (run.seed = seed; run.seed < seed + episodes; run.seed++)
         episode_run(calls);
 
-    printf("%lu calls agree, of which %lu were woken, but for %lu spare edges; %lu of %lu bytes took a fast path\n",
+    printf("%lu calls agree, of which %lu were woken, but for %lu spare edges; %lu of %lu bytes "
+           "took a fast path\n",
            run.calls, run.woken, run.spare_edges, run.fast_bytes, run.bytes);
     /* A tester that left everything on the kernel would prove nothing. */
     if (run.library && episodes >= 20)

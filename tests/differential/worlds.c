@@ -34,10 +34,11 @@ static struct step {
 
 static void print_op(const struct op *op)
 {
-    printf("actor %d %s end=%d fd=%d other=%d how=%d flags=%#x size=%u key=%u fds=%#lx timeout=%d%s",
-           op->actor, call_names[op->call], op->end, op->fd, op->other, op->how, op->flags, op->size,
-           op->call == CALL_EPOLL_CTL ? op->random : 0, op->fds, op->timeout_ms,
-           op->in_thread ? " (thread)" : "");
+    printf(
+        "actor %d %s end=%d fd=%d other=%d how=%d flags=%#x size=%u key=%u fds=%#lx timeout=%d%s",
+        op->actor, call_names[op->call], op->end, op->fd, op->other, op->how, op->flags, op->size,
+        op->call == CALL_EPOLL_CTL ? op->random : 0, op->fds, op->timeout_ms,
+        op->in_thread ? " (thread)" : "");
 }
 
 static void print_result(const struct result *result)
@@ -166,7 +167,8 @@ struct result ask(enum world world, const struct op *op)
 }
 
 /* An edge with no news is allowed, and the kernel gives some too. So Shunt's world may have any
- * extra edge, and may lack one that says only "writable": CALL_SEND_ALL hangs without a needed one. */
+ * extra edge, and may lack one that says only "writable": CALL_SEND_ALL hangs without a needed one.
+ */
 static bool same_events(const struct result *kernel, const struct result *shunt)
 {
     const struct event *k = kernel->events, *k_end = k + kernel->event_count;
