@@ -52,7 +52,7 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
 
     /* Here the kernel gives a stream's error before its unread bytes. */
     if (sock->ops == &stream_ops && !(flags & MSG_ERRQUEUE))
-        stream_get_option(sock, fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+        sock->ops->get_option(sock, fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
     if (error)
         return -error;
     while (done < count) {
