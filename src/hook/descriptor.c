@@ -7,6 +7,7 @@
 
 #include "base/reason.h"
 #include "hook/hook.h"
+#include "proc/hidden.h"
 #include "proc/process.h"
 #include "proc/service.h"
 #include "sock/table.h"
@@ -15,28 +16,44 @@ int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 
 HOOK int close(int fd)
 {
+    if (hidden_is(fd))
+        return (int)sys_to_libc(-EBADF);
     table_close(fd);
     self.kernel_calls++;
     return real(close)(fd);
 }
 HOOK_ALIAS(__close, close);
 
+/* Closes those between `first` and the last hidden one up to `last`, and returns where to go on. */
+static unsigned close_around_hidden(unsigned first, unsigned last, int flags)
+{
+    for (int kept; (kept = hidden_from(first)) >= 0 && (unsigned)kept <= last; first = kept + 1)
+        if (first < (unsigned)kept)
+            real(close_range)(first, kept - 1, flags);
+    return first;
+}
+
 HOOK int close_range(unsigned first, unsigned last, int flags)
 {
     /* The other threads keep the old table, which ours would no longer describe. */
     if ((flags & CLOSE_RANGE_UNSHARE) && process_is_self())
         service_quiesce(false);
-    if (!(flags & ~CLOSE_RANGE_UNSHARE))
-        table_close_range(first, last);
     self.kernel_calls++;
+    if (!(flags & ~CLOSE_RANGE_UNSHARE) && first <= last) {
+        table_close_range(first, last);
+        first = close_around_hidden(first, last, flags);
+        if (first > last)
+            return 0;
+    }
     return real(close_range)(first, last, flags);
 }
 
 HOOK void closefrom(int first)
 {
-    table_close_range(first < 0 ? 0 : (unsigned)first, ~0u);
+    first = first < 0 ? 0 : first;
+    table_close_range((unsigned)first, ~0u);
     self.kernel_calls++;
-    real(closefrom)(first);
+    real(closefrom)((int)close_around_hidden((unsigned)first, ~0u, 0));
 }
 
 static int copied(int fd, int copy)
@@ -49,6 +66,7 @@ static int copied(int fd, int copy)
 static void before_replacing(int fd, int copy)
 {
     self.kernel_calls++;
+    hidden_make_way(copy);
     if (!table_get(copy) || copy == fd || (!process.sandboxed && sys(fcntl, fd, F_GETFD) < 0))
         return;
     if (process_is_self())

@@ -9,6 +9,7 @@
 struct hidden {
     struct link link;
     int fd;
+    void (*forked)(void); /* optional; runs in a fork child, after those without one are closed */
 };
 
 /* Takes over `fd`, which is closed on failure. */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "control/rules.h"
+#include "proc/hidden.h"
 #include "proc/lock.h"
 #include "proc/service.h"
 
@@ -104,4 +105,5 @@ void process_after_fork(void)
     stats.closed_drops = stats.promotions = stats.retreats = 0;
     thread_after_fork();
     service_after_fork();
+    hidden_after_fork();
 }

@@ -1,16 +1,9 @@
-/* The firewall, and changes to the network under a running flow. Each case gives the keeper a moment
- * to hear of a change, where the kernel needs none. */
+/* The firewall, and changes to the network under a running flow. Each case gives the keeper a
+ * moment to hear of a change, where the kernel needs none. */
 #include "udp.h"
 
-#define CHAIN(hook) "nft 'add table inet t; add chain inet t c { type filter hook " hook " priority 0; };"
-
-static void warm_again(int fd, const char *server)
-{
-    if (is_client())
-        warm_sender(fd, endpoint(server, PORT));
-    else
-        warm_receiver(fd, true);
-}
+#define CHAIN(hook) \
+    "nft 'add table inet t; add chain inet t c { type filter hook " hook " priority 0; };"
 
 /* Whether a datagram from the client's socket reaches the server's. Both ends get the answer. */
 static bool arrives(int fd, const char *server)
@@ -47,7 +40,7 @@ TEST_ENDS_EACH(input_rule, rules)
         CHECK(!arrives(fd, IPV4->server));
     if (is_server())
         shell("%s", row->remove);
-    warm_again(fd, IPV4->server);
+    udp_warm(fd, IPV4->server);
 }
 
 TEST_ENDS_EACH(new_source_is_not_let_in, families)
@@ -58,16 +51,17 @@ TEST_ENDS_EACH(new_source_is_not_let_in, families)
 
     for (int i = 0; i < 4; i++)
         CHECK(!arrives(other, row->server));
-    warm_again(fd, row->server);
+    udp_warm(fd, row->server);
 }
 
 /* The port can be reached only through the redirection. */
 TEST_ENDS(redirected_flow_admits_no_other)
 {
     if (is_server())
-        shell("nft 'add table ip t; add chain ip t n { type nat hook prerouting priority -100; };"
-              "add chain ip t r { type filter hook prerouting priority -300; };"
-              "add rule ip t r udp dport 7000 drop; add rule ip t n udp dport 53 redirect to 7000'");
+        shell(
+            "nft 'add table ip t; add chain ip t n { type nat hook prerouting priority -100; };"
+            "add chain ip t r { type filter hook prerouting priority -300; };"
+            "add rule ip t r udp dport 7000 drop; add rule ip t n udp dport 53 redirect to 7000'");
     int fd = udp_bind(IPV4->any, PORT);
     if (is_client())
         warm_sender(fd, endpoint(IPV4->server, 53));
@@ -115,7 +109,7 @@ TEST_ENDS(route_goes_and_comes)
     meet();
     while (recv(fd, NULL, 0, MSG_DONTWAIT) == 0)
         continue;
-    warm_again(fd, IPV4->server);
+    udp_warm(fd, IPV4->server);
 }
 
 /* Only a rule for its source address leads to the server's second address. */
@@ -127,7 +121,7 @@ TEST_ENDS(policy_route)
     else
         shell("ip address add 10.9.0.2/32 dev eth0; ip route add 10.8.0.1 via 10.7.0.1");
     int fd = udp_bind(is_client() ? "10.8.0.1" : "10.9.0.2", PORT);
-    warm_again(fd, "10.9.0.2");
+    udp_warm(fd, "10.9.0.2");
 }
 
 TEST_ENDS(neighbour_changes)
@@ -137,7 +131,7 @@ TEST_ENDS(neighbour_changes)
     shell(is_server() ? "ip link set eth0 address 2:7:0:0:0:99"
                       : "ip neighbour replace 10.7.0.2 lladdr 2:7:0:0:0:99 dev eth0");
     WAIT_UNTIL(arrives(fd, IPV4->server));
-    warm_again(fd, IPV4->server);
+    udp_warm(fd, IPV4->server);
 }
 
 TEST_ENDS(mtu_shrinks)
@@ -151,7 +145,7 @@ TEST_ENDS(mtu_shrinks)
               getenv("SWITCH_PID"));
     sleep_ms(100);
     udp_burst(fd, server, 5, 1400);
-    warm_again(fd, IPV4->server);
+    udp_warm(fd, IPV4->server);
 }
 
 TEST_ENDS(link_flaps)
@@ -165,5 +159,5 @@ TEST_ENDS(link_flaps)
     sleep_ms(50);
     while (recv(fd, NULL, 0, MSG_DONTWAIT) == 0)
         continue;
-    warm_again(fd, IPV4->server);
+    udp_warm(fd, IPV4->server);
 }

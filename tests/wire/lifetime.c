@@ -19,10 +19,7 @@ TEST_ENDS(rebind_at_once)
             fd = udp_bind(IPV4->any, PORT);
         }
         udp_burst(fd, server(), 2, 64);
-        if (is_server())
-            warm_receiver(fd, true);
-        else
-            warm_sender(fd, server());
+        udp_warm(fd, IPV4->server);
     }
 }
 
@@ -60,7 +57,8 @@ TEST_ENDS_EACH(port_returns_after, endings)
     WAIT_UNTIL(bind(fd, &name.any, name.size) == 0);
     udp_burst(fd, name, 5, 64);
     WAIT_UNTIL(programs_on_eth0() == 0);
-    shell("for i in $(seq 500); do ip link show eth0 | grep -q xdp || exit 0; sleep .02; done; false");
+    shell("for i in $(seq 500); do ip link show eth0 | grep -q xdp || exit 0; sleep .02; done; "
+          "false");
     close(hold[1]);
     CHECK_EQ(reap(child), row->status);
     meet();
@@ -123,8 +121,9 @@ TEST_ENDS(plain_program_gets_unread)
     if (is_server()) {
         IN_CHILD (child) {
             dup2(fd, STDIN_FILENO);
-            execle("/bin/sh", "sh", "-c", "[ $(timeout 10 dd bs=64 count=10 status=none | wc -c) = 640 ]",
-                   NULL, (char *[]){"PATH=/usr/bin:/bin", NULL});
+            execle("/bin/sh", "sh", "-c",
+                   "[ $(timeout 10 dd bs=64 count=10 status=none | wc -c) = 640 ]", NULL,
+                   (char *[]){"PATH=/usr/bin:/bin", NULL});
         }
         CHECK_EQ(reap(child), 0);
     }
@@ -142,8 +141,5 @@ TEST_ENDS(descriptors_are_not_the_programs)
         CHECK_EQ(dup2(nothing, number), number);
     }
     closefrom(nothing);
-    if (is_server())
-        warm_receiver(fd, true);
-    else
-        warm_sender(fd, server());
+    udp_warm(fd, IPV4->server);
 }

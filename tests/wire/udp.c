@@ -115,14 +115,19 @@ void udp_burst(int fd, struct endpoint to, unsigned count, size_t size)
     meet();
 }
 
+void udp_warm(int fd, const char *server)
+{
+    if (is_client())
+        warm_sender(fd, endpoint(server, PORT));
+    else
+        warm_receiver(fd, true);
+}
+
 int udp_warmed(const struct family *family)
 {
     int fd = udp_bind(family->any, PORT);
 
-    if (is_client())
-        warm_sender(fd, endpoint(family->server, PORT));
-    else
-        warm_receiver(fd, true);
+    udp_warm(fd, family->server);
     return fd;
 }
 
@@ -149,7 +154,10 @@ long udp_stack_count(void)
 
 int programs_on_eth0(void)
 {
-    enum { TCX_INGRESS = 46, TCX_EGRESS };
+    enum {
+        TCX_INGRESS = 46,
+        TCX_EGRESS
+    };
     int count = 0;
 
     for (uint32_t type = TCX_INGRESS; type <= TCX_EGRESS; type++) {

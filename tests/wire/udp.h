@@ -37,7 +37,8 @@ void warm_receiver(int fd, bool direct);
 /* The client sends `count` datagrams, and the server then reads them. */
 void udp_burst(int fd, struct endpoint to, unsigned count, size_t size);
 
-/* This end's socket on PORT, warmed from the client to the server. */
+/* Warms a direct flow from the client to the server's PORT; the second binds a socket first. */
+void udp_warm(int fd, const char *server);
 int udp_warmed(const struct family *family);
 
 /* How many datagrams this host's UDP stack has seen. */

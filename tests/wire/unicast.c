@@ -9,7 +9,8 @@
 TEST_ENDS_EACH(sizes, families)
 {
     size_t full = 1500 - (size_t)row->headers;
-    const size_t sizes[] = {full, 0, 1, 63, 99, 700, full + 1, 2, 9000, full, (size_t)row->largest, 3};
+    const size_t sizes[] = {full, 0, 1, 63, 99, 700, full + 1, 2, 9000, full, (size_t)row->largest,
+                            3};
     int fd = udp_warmed(row);
 
     set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20);
@@ -130,7 +131,10 @@ TEST_ENDS(checksums)
 
 TEST_ENDS(many_senders)
 {
-    enum { SENDERS = 256, ROUNDS = 4 };
+    enum {
+        SENDERS = 256,
+        ROUNDS = 4
+    };
     int fd = udp_warmed(IPV4), senders[SENDERS];
 
     set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20);
@@ -168,10 +172,7 @@ TEST_ENDS(reader_away)
     meet();
     for (unsigned number = 0; is_server() && number < 8000; number++)
         udp_expect(fd, number, 1400);
-    if (is_server())
-        warm_receiver(fd, true);
-    else
-        warm_sender(fd, endpoint(IPV4->server, PORT));
+    udp_warm(fd, IPV4->server);
 }
 
 TEST_ENDS(overflow_drops_the_newest)
@@ -196,7 +197,12 @@ TEST_ENDS(overflow_drops_the_newest)
 
 static const struct wait {
     const char *name;
-    enum { BLOCKING, POLL, EPOLL, EDGE } kind;
+    enum {
+        BLOCKING,
+        POLL,
+        EPOLL,
+        EDGE
+    } kind;
 } waits[] = {{"blocking", BLOCKING}, {"poll", POLL}, {"epoll", EPOLL}, {"edge", EDGE}};
 
 static void await_and_expect(const struct wait *wait, int set, int fd, unsigned number)
@@ -218,7 +224,10 @@ static void await_and_expect(const struct wait *wait, int set, int fd, unsigned 
 /* Bursts that arrive around the moment when the reader goes to sleep come whole and in order. */
 TEST_ENDS_EACH(falling_asleep, waits)
 {
-    enum { ROUNDS = 600, BURST = 4 };
+    enum {
+        ROUNDS = 600,
+        BURST = 4
+    };
     int fd = udp_warmed(IPV4), set = OK(epoll_create1(0));
     struct endpoint other = endpoint(is_client() ? IPV4->server : IPV4->client, PORT);
     struct epoll_event interest = {.events = EPOLLIN | (row->kind == EDGE ? EPOLLET : 0)};
@@ -234,7 +243,8 @@ TEST_ENDS_EACH(falling_asleep, waits)
                 udp_send(fd, other, number, 32);
             continue;
         }
-        for (uint64_t until = clock_now() + random() % (random() % 4 ? 1 : 30000); clock_now() < until;)
+        for (uint64_t until = clock_now() + random() % (random() % 4 ? 1 : 30000);
+             clock_now() < until;)
             cpu_relax();
         udp_send(fd, other, number, 32);
         if (last)

@@ -51,7 +51,8 @@ struct wire_tap_ops {
                     const struct packet *sent);
 };
 
-/* Embed it, zeroed, and set `ops`. It must not move while it is claimed. */
+/* Embed it, zeroed, and set `ops`. It must not move while it is claimed. In a fork child it is
+ * dead, and every call ignores it. */
 struct wire_tap {
     const struct wire_tap_ops *ops;
     struct wire_slot *slot; /* NULL unless claimed */
@@ -114,6 +115,3 @@ int wire_send(struct wire_route *route, const struct wire_packet *packet);
 /* keeper_call() on the link that the taps use. When the program dies, datagrams return to the
  * kernel at once. Connections stay steered until the keeper's other services have heard of it. */
 int wire_keeper_call(const struct keeper_message *request, struct keeper_message *reply);
-
-/* A fork child starts afresh. The taps that it inherits are dead, and every call ignores them. */
-void wire_after_fork(void);
