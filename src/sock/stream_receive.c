@@ -191,7 +191,8 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
         flow_call(flow, peek, &view);
         if (unlikely(view.in_kernel)) {
             struct stream_view copy = view;
-            step = read_older_bytes(sock, io, &copy);
+            step = view.state == VIEW_BUSY && !io->may_sleep ? STEP_BUSY
+                                                             : read_older_bytes(sock, io, &copy);
         } else if (span_bytes(&view)) {
             size_t before = io->done;
             if (read_spans(sock, io, &view, peeking) &&
@@ -221,13 +222,13 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     if (plan.grace)
         await_grace();
     flow->path->peek(flow, &view);
-    if (plan.fd_count || (view.in_kernel && span_bytes(&view))) {
+    if (!io->size && span_bytes(&view)) {
+        step = finish(io, 0);
+    } else if (plan.fd_count || (view.in_kernel && span_bytes(&view))) {
         *status = IO_POLL;
         step = STEP_BUSY;
     } else if (!span_bytes(&view)) {
         step = read_as_asked(sock, io);
-    } else if (!io->size) {
-        step = finish(io, 0);
     }
     if (step != STEP_CLOSED)
         sock_disarm(sock);
@@ -258,8 +259,9 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
     if (step == STEP_DONE)
         return step;
 
-    bool blocking = sock_may_block(sock, io);
-    if (io->done && (!blocking || !(io->flags & MSG_WAITALL)))
+    /* Bytes that are being written back had arrived, so a read must not stop short of them. */
+    bool blocking = sock_may_block(sock, io) && (!io->done || (io->flags & MSG_WAITALL));
+    if (io->done && !blocking && (step == STEP_EMPTY || io->may_sleep))
         return finish(io, 0);
     if (blocking && io->may_sleep)
         return sleep_in_kernel(sock, io, status);
@@ -301,6 +303,8 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
         return io_finish(io, io->done ? 0 : io_kernel(io));
     }
     io->checked = true;
+    /* Otherwise the kernel gets the whole call, and fills in the message. */
+    bool in_parts = sock->promoted || io->done;
     do
         step = receive_once(sock, io, &status);
     while (unlikely(step == STEP_AGAIN));
@@ -311,7 +315,7 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
     if (step == STEP_DONE && io->result >= 0) {
         io->message->msg_namelen = 0;
         self.fast_reads++;
-        if (sock->promoted)
+        if (in_parts)
             io->message->msg_controllen = io->message->msg_flags = 0;
         else if (io->result)
             sock_warm(sock, io->fd, (size_t)io->result);

@@ -62,6 +62,16 @@ static void report(struct round *round, struct watch *watch, uint32_t events)
     watch->reported_at = set->reports;
 }
 
+/* An edge carries all that holds, and the kernel says nothing of an entry that has no edge there.
+ */
+static NOINLINE uint32_t kernel_state(const struct watch *watch)
+{
+    struct pollfd entry = {watch->watcher.fd, (short)watch->wanted.events, 0};
+
+    sys(ppoll, &entry, 1, &(struct timespec){0});
+    return entry.revents & ~POLLNVAL;
+}
+
 /* Returns whether the watch has to be checked again without a bell. */
 static ALWAYS_INLINE bool check(struct round *round, struct watch *watch)
 {
@@ -83,6 +93,8 @@ static ALWAYS_INLINE bool check(struct round *round, struct watch *watch)
         if (!reported && (!(events & EPOLLIN) || edges.arrivals == watch->reported.arrivals))
             return false;
         watch->reported = edges;
+        if (!reported && (found & READY_ASK_KERNEL) && (watch->wanted.events & ~events & EPOLLOUT))
+            events |= kernel_state(watch);
     }
     if (events)
         report(round, watch, events);
