@@ -3,12 +3,11 @@
 #include "wait/spin.h"
 #include "wait/wait.h"
 
-/* A full path is given a moment to drain, since the kernel would not have been full yet. */
-#define FULL_WAIT (20 * MICROSECOND)
-#define FULL_WAIT_BLOCKING MILLISECOND
-
+/* A path says that it is full only while room is coming, and the kernel would not be full yet. */
+#define FULL_WAIT (200 * MICROSECOND)
 #define FULL_PAUSES 8
 
+#define BUSY_SPIN (20 * MICROSECOND)
 #define BUSY_WAIT (200 * MILLISECOND)
 #define ASK_PERIOD (50 * MICROSECOND)
 
@@ -45,13 +44,6 @@ static ALWAYS_INLINE enum io_status try_io(struct sock *sock, struct io *io)
     return io->sending ? sock->ops->send(sock, io) : sock->ops->receive(sock, io);
 }
 
-static uint64_t spin_limit(struct sock *sock, const struct io *io)
-{
-    if (!io->sending)
-        return FOREVER;
-    return sock_may_block(sock, io) ? FULL_WAIT_BLOCKING : FULL_WAIT;
-}
-
 /* Spins until the call is done, makes progress, is interrupted or should sleep. */
 static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spin)
 {
@@ -59,7 +51,7 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
     size_t done = io->done;
     bool timeout_known = false;
 
-    if (!spin_begin(spin, clock_now(), spin_limit(sock, io)))
+    if (!(io->sending ? spin_begin_for_room(spin, FULL_WAIT) : spin_begin(spin, clock_now(), FOREVER)))
         return status;
     for (uint64_t ask_at = spin->now + ASK_PERIOD; !spin_interrupted(spin) && spin_again(spin);) {
         io->ask_kernel = spin->now >= ask_at;
@@ -81,9 +73,12 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
     io->ask_kernel = false;
 
     bool hit = status != IO_WAIT || io->done != done;
-    spin_end(spin, hit);
-    if (!io->sending)
+    if (io->sending) {
+        spin_stop(spin);
+    } else {
+        spin_end(spin, hit);
         ++*(hit ? &sock->stats.poll_hits : &sock->stats.poll_misses);
+    }
     return status;
 }
 
@@ -93,7 +88,7 @@ static enum io_status await_peer(struct sock *sock, struct io *io)
 
     for (uint64_t start = clock_now(), waited = 0; status == IO_BUSY;
          waited = clock_now() - start) {
-        if (waited > FULL_WAIT)
+        if (waited > BUSY_SPIN)
             sys_sleep(waited / 4);
         io->may_sleep = waited > BUSY_WAIT;
         status = try_io(sock, io);
@@ -143,7 +138,7 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
         } else {
             io->may_sleep = true;
             status = try_io(sock, io);
-            if (sock_may_block(sock, io))
+            if (!io->sending && sock_may_block(sock, io))
                 spin_slept(spin.now, status != IO_DONE || io->result > 0);
         }
         io->may_sleep = false;

@@ -40,14 +40,30 @@ static uint64_t budget(uint64_t now)
     return settings.spin_ns;
 }
 
-bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
+static bool begin(struct spin *spin, uint64_t now, uint64_t length)
 {
-    uint64_t length = min_u64(budget(now), limit);
-
     spin->now = now;
     spin->start = length ? now : 0;
     spin->end = length > FOREVER - now ? FOREVER : now + length;
     return length;
+}
+
+bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
+{
+    return begin(spin, now, min_u64(budget(now), limit));
+}
+
+bool spin_begin_for_room(struct spin *spin, uint64_t limit)
+{
+    bool allowed = spin_account.is_set ? spin_account.fixed : settings.spin_ns && !process.cpu_limited;
+
+    return begin(spin, clock_now(), allowed ? limit : 0);
+}
+
+void spin_stop(struct spin *spin)
+{
+    self.record->stats.spin_ns += spin->now - spin->start;
+    spin->start = 0;
 }
 
 NOINLINE bool spin_check_time(struct spin *spin)
@@ -69,8 +85,7 @@ void spin_end(struct spin *spin, bool hit)
 
     if (!spin->start)
         return;
-    spin->start = 0;
-    counts->spin_ns += spent;
+    spin_stop(spin);
     if (hit) {
         counts->spin_hits++;
         spin_account.credit =

@@ -35,6 +35,10 @@ static inline struct spin spin_new(void)
 /* Returns false if this wait should sleep at once. It spins for at most `limit`. */
 bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit);
 
+/* For a sender, whose path judges whether waiting pays. It ends with spin_stop(). */
+bool spin_begin_for_room(struct spin *spin, uint64_t limit);
+void spin_stop(struct spin *spin);
+
 bool spin_check_time(struct spin *spin);
 
 #define SPIN_TURNS_A_CLOCK 32

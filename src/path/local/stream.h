@@ -26,6 +26,12 @@ struct sender {
     uint32_t kernel_calls; /* under way */
     bool outgrown;         /* to be doubled as soon as it is empty */
     bool started;
+
+    /* For when there is no room: see await_reader(). */
+    struct {
+        uint64_t position, moved_at; /* `moved_at` is 0 unless we are waiting */
+        uint64_t pause, pause_end;
+    } reader;
 };
 
 struct receiver {

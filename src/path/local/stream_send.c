@@ -7,6 +7,8 @@
 
 #define FETCH_AHEAD 1024
 #define STREAK_FOR_NO_FENCE 32
+#define READER_STALL (50 * MICROSECOND)
+#define MOST_PAUSE (16 * MILLISECOND)
 #define SOON (3 * MICROSECOND)
 #define SHRINK_AFTER (2 * SECOND)
 
@@ -188,9 +190,33 @@ static uint64_t window(const struct sender *out)
 {
     int64_t backlog = (int64_t)(out->kernel_sent - load_relaxed(&out->lane->kernel_read));
 
-    if (backlog > (int64_t)out->most_unread / 2)
+    if (backlog > (int64_t)min_u64(out->most_unread / 2, LANE_SMALL))
         return 0;
     return out->most_unread - (backlog > 0 ? (uint64_t)backlog : 0);
+}
+
+/* There is no room. A reader that is busy reading drains the lane several times faster than it
+ * would the kernel, so it is waited for; were we to go on in the kernel, it would never catch up.
+ * One that has other things to do is not, for longer each time. */
+static enum send_result await_reader(struct sender *out)
+{
+    uint64_t position = load_relaxed(&out->lane->head) + load_relaxed(&out->lane->kernel_read);
+    uint64_t now = clock_now();
+
+    if (now < out->reader.pause_end)
+        return SEND_KERNEL;
+    if (position != out->reader.position || !out->reader.moved_at) {
+        if (out->reader.moved_at)
+            out->reader.pause -= out->reader.pause / 4;
+        out->reader.position = position;
+        out->reader.moved_at = now;
+    }
+    if (now - out->reader.moved_at < READER_STALL)
+        return SEND_FULL;
+    out->reader.pause = min_u64(2 * out->reader.pause + READER_STALL, MOST_PAUSE);
+    out->reader.pause_end = now + out->reader.pause - READER_STALL;
+    out->reader.moved_at = 0;
+    return SEND_KERNEL;
 }
 
 /* Moves out->limit as far as the reader allows. SEND_DONE means that there is room to go on. */
@@ -201,13 +227,15 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
 
     if (unread > out->size)
         freeze(stream, REASON_PEER_BROKE);
-    if (!most || (out->status & LANE_CLOSED))
+    if (out->status & LANE_CLOSED)
         return SEND_KERNEL;
+    if (!most)
+        return await_reader(out);
 
     out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE);
     if (out->outgrown) {
         if (unread)
-            return SEND_FULL;
+            return await_reader(out);
         uint32_t doublings = (out->status >> LANE_DOUBLINGS_SHIFT) + 1;
         while (doublings < LANE_MOST_DOUBLINGS && LANE_SMALL << doublings < 2 * wanted)
             doublings++;
@@ -218,7 +246,9 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
 
     most = min_u64(most, out->size);
     if (unread + min_u64(wanted, most / 4) > most || unread == most)
-        return SEND_FULL;
+        return await_reader(out);
+    out->reader.pause -= out->reader.pause / 4;
+    out->reader.moved_at = 0;
     out->limit = out->tail + most - unread;
     return SEND_DONE;
 }
