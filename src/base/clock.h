@@ -26,6 +26,12 @@ static inline uint64_t clock_read(clockid_t clock)
     return clock_from_timespec(time);
 }
 
+/* What remains of a timeout. */
+static inline uint64_t clock_left(uint64_t timeout, uint64_t spent)
+{
+    return timeout == FOREVER ? FOREVER : spent < timeout ? timeout - spent : 0;
+}
+
 static inline uint64_t clock_now(void)
 {
     return clock_read(CLOCK_MONOTONIC);

@@ -20,7 +20,7 @@ HOOK int poll(struct pollfd *fds, nfds_t count, int timeout)
 {
     if (!wait_is_needed() || !count)
         return real(poll)(fds, count, timeout);
-    return (int)sys_to_libc(wait_poll(fds, count, from_milliseconds(timeout), NULL));
+    return (int)sys_to_libc(wait_poll(fds, count, &(uint64_t){from_milliseconds(timeout)}, NULL));
 }
 HOOK_ALIAS(__poll, poll);
 
@@ -29,7 +29,7 @@ HOOK int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
 {
     if (!wait_is_needed() || !count || !is_timeout(timeout))
         return real(ppoll)(fds, count, timeout, mask);
-    return (int)sys_to_libc(wait_poll(fds, count, from_timespec(timeout), mask));
+    return (int)sys_to_libc(wait_poll(fds, count, &(uint64_t){from_timespec(timeout)}, mask));
 }
 
 HOOK int __poll_chk(struct pollfd *fds, nfds_t count, int timeout, size_t room)
@@ -57,17 +57,14 @@ HOOK int select(int count, fd_set *restrict reading, fd_set *restrict writing,
                      (uint64_t)timeout->tv_usec > INT32_MAX)))
         return real(select)(count, reading, writing, exceptions, timeout);
 
-    uint64_t whole =
+    uint64_t left =
         timeout ? (uint64_t)timeout->tv_sec * SECOND + (uint64_t)timeout->tv_usec * MICROSECOND
                 : FOREVER;
-    uint64_t start = timeout && whole ? clock_now() : 0;
-    long result = wait_select(count, sets, whole, NULL);
+    long result = wait_select(count, sets, &left, NULL);
 
     /* Linux leaves the time that remains. */
-    if (start) {
-        uint64_t left = result ? whole - min_u64(whole, clock_now() - start) : 0;
+    if (timeout)
         *timeout = (struct timeval){(time_t)(left / SECOND), (long)(left % SECOND / MICROSECOND)};
-    }
     return (int)sys_to_libc(result);
 }
 HOOK_ALIAS(__select, select);
@@ -80,7 +77,7 @@ HOOK int pselect(int count, fd_set *restrict reading, fd_set *restrict writing,
 
     if (!wait_is_needed() || count <= 0 || !is_timeout(timeout))
         return real(pselect)(count, reading, writing, exceptions, timeout, mask);
-    return (int)sys_to_libc(wait_select(count, sets, from_timespec(timeout), mask));
+    return (int)sys_to_libc(wait_select(count, sets, &(uint64_t){from_timespec(timeout)}, mask));
 }
 
 static int created(int fd)

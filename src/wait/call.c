@@ -5,7 +5,7 @@
 
 /* A path says that it is full only while room is coming, and the kernel would not be full yet. */
 #define FULL_WAIT (200 * MICROSECOND)
-#define FULL_PAUSES 8
+#define FULL_PAUSE (3 * MICROSECOND)
 
 #define BUSY_SPIN (20 * MICROSECOND)
 #define BUSY_WAIT (200 * MILLISECOND)
@@ -51,7 +51,8 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
     size_t done = io->done;
     bool timeout_known = false;
 
-    if (!(io->sending ? spin_begin_for_room(spin, FULL_WAIT) : spin_begin(spin, clock_now(), FOREVER)))
+    if (!(io->sending ? spin_begin_for_room(spin, FULL_WAIT)
+                      : spin_begin(spin, clock_now(), FOREVER)))
         return status;
     for (uint64_t ask_at = spin->now + ASK_PERIOD; !spin_interrupted(spin) && spin_again(spin);) {
         io->ask_kernel = spin->now >= ask_at;
@@ -64,8 +65,8 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
             }
         }
         /* Each look at a full path takes a cache line from its reader. */
-        for (int i = 0; io->sending && i < FULL_PAUSES; i++)
-            cpu_relax();
+        if (io->sending)
+            spin_pause(spin, FULL_PAUSE);
         status = try_io(sock, io);
         if (status != IO_WAIT || io->done != done)
             break;
@@ -96,17 +97,11 @@ static enum io_status await_peer(struct sock *sock, struct io *io)
     return status;
 }
 
-static enum io_status poll_for(struct sock *sock, struct io *io, uint64_t *deadline)
+static enum io_status poll_for(struct sock *sock, struct io *io, uint64_t *time_left)
 {
     struct pollfd entry = {io->fd, io->sending ? POLLOUT : POLLIN, 0};
-    uint64_t now = clock_now();
+    long result = *time_left ? wait_poll(&entry, 1, time_left, NULL) : 0;
 
-    if (!*deadline) {
-        uint64_t timeout = timeout_of(io);
-        *deadline = timeout == FOREVER ? FOREVER : now + timeout;
-    }
-    uint64_t left = *deadline == FOREVER ? FOREVER : *deadline - min_u64(now, *deadline);
-    long result = left ? wait_poll(&entry, 1, left, NULL) : 0;
     if (!result || (result == -EINTR && is_interrupted(sock, io)))
         return give_up(sock, io, result ?: -EAGAIN);
     return try_io(sock, io);
@@ -116,7 +111,8 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
 {
     struct spin spin = spin_new();
     struct thread *me = thread_record();
-    uint64_t deadline = 0;
+    uint64_t time_left = 0;
+    bool polled = false;
 
     spin.signals -= io->handlers;
     store_relaxed(&me->spinning_on, sock);
@@ -127,7 +123,9 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
             status = await_peer(sock, io);
         } else if (status == IO_POLL) {
             store_relaxed(&me->spinning_on, NULL);
-            status = poll_for(sock, io, &deadline);
+            time_left = polled ? time_left : timeout_of(io);
+            polled = true;
+            status = poll_for(sock, io, &time_left);
             spin = spin_new();
         } else if ((status = spin_on(sock, io, &spin)) != IO_WAIT || io->done != done) {
             continue;

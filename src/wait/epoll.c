@@ -346,7 +346,7 @@ long wait_epoll(const struct epoll_call *call)
             spin_end(&spin, false);
         }
 
-        uint64_t left = timeout == FOREVER ? FOREVER : timeout - min_u64(timeout, spin.now - start);
+        uint64_t left = clock_left(timeout, spin.now - start);
         result = sleep_on(&round, left, &gone);
         if (plugged)
             spin_slept(spin.now, round.count);

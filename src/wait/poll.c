@@ -155,8 +155,9 @@ bool poll_is_interrupted(struct spin *spin, const sigset_t *mask)
     return !mask || !sigismember(mask, self.last_signal);
 }
 
-static long wait_on(struct poll *poll, uint64_t timeout)
+static long wait_on(struct poll *poll, uint64_t *time_left)
 {
+    uint64_t timeout = *time_left;
     struct spin spin = spin_new();
     uint64_t start = clock_now();
     bool spinning = timeout && spin_begin(&spin, start, timeout);
@@ -187,22 +188,19 @@ static long wait_on(struct poll *poll, uint64_t timeout)
 
         spin_end(&spin, false);
         spinning = due = false;
-        uint64_t left = timeout == FOREVER ? FOREVER : timeout - min_u64(timeout, spin.now - start);
-        result = sleep_on(poll, left);
-        spin_slept(spin.now, result > 0 || poll->any_found);
-        if (result || poll->any_found || !left)
-            break;
-        spin.now = clock_now();
-        if (spin.now - start >= timeout)
+        result = sleep_on(poll, clock_left(timeout, spin.now - start));
+        spin.now = spin_slept(spin.now, result > 0 || poll->any_found);
+        if (result || poll->any_found || spin.now - start >= timeout)
             break;
     }
+    *time_left = clock_left(timeout, spin.now - start);
     spin_end(&spin, result > 0 || poll->any_found);
     if (result || poll->any_found)
         memory.asking.idle = 0;
     return result < 0 ? result : merge(poll, result);
 }
 
-long wait_poll(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask)
 {
     size_t room = min_u64(count, TABLE_SIZE), size = room * sizeof(struct member);
     struct poll poll = {.fds = fds, .count = count, .mask = mask};
@@ -227,8 +225,10 @@ long wait_poll(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_
             return -ENOMEM;
         *poll.end++ = (struct member){.sock = sock, .serial = sock->serial, .index = (uint32_t)i};
     }
-    if (poll.end == poll.members)
-        return poll_kernel(fds, count, timeout, mask);
+    if (poll.end == poll.members) {
+        uint64_t start = timeout_start(*timeout);
+        return timeout_spend(timeout, start, poll_kernel(fds, count, *timeout, mask));
+    }
 
     if (memory.fingerprint != fingerprint)
         memory.asking = (struct asking){0};

@@ -4,6 +4,19 @@
 #include "wait/spin.h"
 #include "wait/wait.h"
 
+/* Around a real call, for a timeout that has to be left with the time that remains. */
+static inline uint64_t timeout_start(uint64_t timeout)
+{
+    return timeout && timeout != FOREVER ? clock_now() : 0;
+}
+
+static inline long timeout_spend(uint64_t *timeout, uint64_t start, long result)
+{
+    if (start)
+        *timeout = result ? clock_left(*timeout, clock_now() - start) : 0;
+    return result;
+}
+
 /* The real call. Returns its result or -errno. */
 long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask);
 

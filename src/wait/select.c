@@ -4,7 +4,7 @@
 
 #include "base/real.h"
 #include "base/sys.h"
-#include "wait/wait.h"
+#include "wait/poll.h"
 
 #define ENTRIES_ON_STACK 1024
 #define WORD_BITS 64
@@ -54,17 +54,13 @@ static long count_bits(struct pollfd *entries, size_t size)
     return bits;
 }
 
-static long poll_entries(struct pollfd *entries, size_t size, uint64_t timeout,
+static long poll_entries(struct pollfd *entries, size_t size, uint64_t *timeout,
                          const sigset_t *mask)
 {
-    uint64_t start = timeout && timeout != FOREVER ? clock_now() : 0, left = timeout;
-
     for (;;) {
-        long result = wait_poll(entries, size, left, mask);
+        long result = wait_poll(entries, size, timeout, mask);
         if (result <= 0 || (result = count_bits(entries, size)))
             return result;
-        if (start)
-            left = timeout - min_u64(timeout, clock_now() - start);
     }
 }
 
@@ -80,7 +76,7 @@ static void store_bits(int count, fd_set *sets[3], const struct pollfd *entries,
     }
 }
 
-long wait_select(int count, fd_set *sets[3], uint64_t timeout, const sigset_t *mask)
+long wait_select(int count, fd_set *sets[3], uint64_t *timeout, const sigset_t *mask)
 {
     size_t size = 0;
     bool ours = false;
@@ -94,8 +90,10 @@ long wait_select(int count, fd_set *sets[3], uint64_t timeout, const sigset_t *m
             int fd = base + __builtin_ctzll(bits);
             ours |= table_get(fd) && (!sock_find(fd) || sock_find(fd)->promoted);
         }
-    if (!ours)
-        return select_kernel(count, sets, timeout, mask);
+    if (!ours) {
+        uint64_t start = timeout_start(*timeout);
+        return timeout_spend(timeout, start, select_kernel(count, sets, *timeout, mask));
+    }
     if (known < count && sys(fcntl, count - 1, F_GETFD) >= 0)
         for (; known < count; known += WORD_BITS)
             size += (size_t)__builtin_popcountll(wanted_from(count, sets, known));

@@ -55,7 +55,8 @@ bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
 
 bool spin_begin_for_room(struct spin *spin, uint64_t limit)
 {
-    bool allowed = spin_account.is_set ? spin_account.fixed : settings.spin_ns && !process.cpu_limited;
+    bool allowed =
+        spin_account.is_set ? spin_account.fixed : settings.spin_ns && !process.cpu_limited;
 
     return begin(spin, clock_now(), allowed ? limit : 0);
 }
@@ -102,14 +103,16 @@ void spin_end(struct spin *spin, bool hit)
     }
 }
 
-void spin_slept(uint64_t since, bool woken_by_data)
+uint64_t spin_slept(uint64_t since, bool woken_by_data)
 {
+    uint64_t now = clock_now();
     struct stats_thread *counts = &thread_record()->stats;
 
     counts->sleeps++;
     counts->wakeups += woken_by_data;
     counts->cpu = sched_getcpu();
-    spin_account.slept_long = !woken_by_data || (clock_now() - since) / 2 > settings.spin_ns;
+    spin_account.slept_long = !woken_by_data || (now - since) / 2 > settings.spin_ns;
+    return now;
 }
 
 void asking_done(struct asking *asking, uint64_t since, bool fruitful)

@@ -49,6 +49,13 @@ static ALWAYS_INLINE bool spin_again(struct spin *spin)
     return likely(++spin->turns % SPIN_TURNS_A_CLOCK) || spin_check_time(spin);
 }
 
+static inline void spin_pause(struct spin *spin, uint64_t length)
+{
+    for (uint64_t end = clock_now() + length; (spin->now = clock_now()) < end;)
+        cpu_relax();
+    spin->turns |= SPIN_TURNS_A_CLOCK - 1;
+}
+
 /* Whether a handler has run since the call began. */
 static ALWAYS_INLINE bool spin_interrupted(const struct spin *spin)
 {
@@ -58,8 +65,8 @@ static ALWAYS_INLINE bool spin_interrupted(const struct spin *spin)
 /* Ends the spin, if there is one. */
 void spin_end(struct spin *spin, bool hit);
 
-/* After a call that may have slept since `since`. */
-void spin_slept(uint64_t since, bool woken_by_data);
+/* After a call that may have slept since `since`. Returns the time. */
+uint64_t spin_slept(uint64_t since, bool woken_by_data);
 
 /* SHUNT_SO_SPIN. */
 void spin_set_thread(int microseconds);

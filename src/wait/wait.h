@@ -40,8 +40,9 @@ long wait_send_file(struct sock *sock, int fd, int file, off64_t *offset, size_t
 /* Whether poll() or select() may meet anything of ours. If not, the real call will do. */
 bool wait_is_needed(void);
 
-long wait_poll(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask);
-long wait_select(int count, fd_set *sets[3], uint64_t timeout, const sigset_t *mask);
+/* Both leave the time that remains in `*timeout`. */
+long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask);
+long wait_select(int count, fd_set *sets[3], uint64_t *timeout, const sigset_t *mask);
 
 /* `fd` is a new epoll set. */
 void wait_epoll_created(int fd);

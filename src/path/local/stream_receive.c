@@ -4,6 +4,7 @@
 #include "path/local/stream.h"
 
 #define POSITION_TRIES 100
+#define FETCH_AHEAD 2048
 #define CHASING_STREAK 2
 #define CHASING_PAUSE MICROSECOND
 
@@ -191,6 +192,10 @@ long local_take(struct flow *flow, void *data, size_t size, bool again)
     }
     in->head += size;
     in->next = in->ring + (in->head & (in->size - 1));
+    /* A reader that is behind will want as much again. */
+    for (size_t at = 0; at < min_u64(min_u64(size, FETCH_AHEAD), in->tail - in->head);
+         at += CACHE_LINE)
+        __builtin_prefetch(in->next + at);
     return (long)size;
 }
 
@@ -235,6 +240,12 @@ unsigned local_ready(struct flow *flow, struct edges *edges)
     struct local_stream *stream = local_stream_of(flow);
     const struct lane *lane = stream->in.lane;
     struct lane_look look;
+
+    /* Bytes seen before spare us the sender's cache line. */
+    if (!edges && stream->in.head != stream->in.tail &&
+        load_relaxed(&lane->head) == stream->in.head && !life_ended(stream->peer.life))
+        return POLLIN;
+
     enum view_state state = look_at(stream, &look);
     bool calm = !look.sender_in_kernel && !(look.status & LANE_CLOSED) && !stream->in.broken &&
                 !life_ended(stream->peer.life);

@@ -5,7 +5,7 @@
 /* Published at a time, so that the reader copies out while we copy in. */
 #define CHUNK ((uint64_t)32 * 1024)
 
-#define FETCH_AHEAD 1024
+#define FETCH_AHEAD 2048
 #define STREAK_FOR_NO_FENCE 32
 #define READER_STALL (50 * MICROSECOND)
 #define MOST_PAUSE (16 * MILLISECOND)
@@ -338,8 +338,9 @@ static ALWAYS_INLINE bool send_at_once(struct local_stream *stream, int fd, stru
     publish(out, data, size);
     announce(stream, fd, attention);
     /* The reader has had these lines since the last time round. */
-    if (out->limit - out->tail > FETCH_AHEAD)
-        prefetch_for_writing(out->ring + ((out->tail + FETCH_AHEAD) & (out->size - 1)));
+    if (out->limit - out->tail > FETCH_AHEAD && size <= FETCH_AHEAD)
+        for (size_t back = 0; back < size; back += CACHE_LINE)
+            prefetch_for_writing(out->ring + ((out->tail + FETCH_AHEAD - back) & (out->size - 1)));
     return true;
 }
 
