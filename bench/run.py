@@ -35,7 +35,7 @@ def read_block(name: str) -> str:
 
 def write_block(name: str, text: str) -> None:
     if not Run.quick:
-        PAGE.write_text(block_pattern(name).sub(lambda _: f"\n{text}\n", PAGE.read_text()))
+        PAGE.write_text(block_pattern(name).sub(lambda _: f"\n{text}\n", PAGE.read_text(), 1))
 
 
 def old_lines(block: str, row: Row) -> str:
