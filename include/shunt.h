@@ -61,6 +61,18 @@ static inline int shunt_promote(int fd, int wait_ms)
     return setsockopt(fd, SOL_SHUNT, SHUNT_SO_PROMOTE, &wait_ms, sizeof wait_ms);
 }
 
+/* Flags that mean nothing to a receive, so the kernel ignores them. */
+#define SHUNT_MSG_IN_PLACE (MSG_SYN | MSG_FIN | MSG_RST)
+
+/* recvmsg() for a UDP socket and a message with one iovec, which saves the copy where it can: it
+ * then points iov_base at the datagram, and leaves the buffer alone. Read the bytes at iov_base
+ * afterwards, and set it again before each call. They are read-only, and last until the next
+ * receive on the socket or its close. */
+static inline ssize_t shunt_receive_in_place(int fd, struct msghdr *message, int flags)
+{
+    return recvmsg(fd, message, flags | SHUNT_MSG_IN_PLACE);
+}
+
 #define SHUNT_SPIN_FOREVER (-1)
 #define SHUNT_SPIN_DEFAULT (-2)
 

@@ -1,5 +1,6 @@
 /* The calls that make and configure sockets. */
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
 
@@ -16,6 +17,8 @@ HOOK int socket(int family, int type, int protocol)
 
     if (fd >= 0 && is_ip && kind == SOCK_STREAM && (!protocol || protocol == IPPROTO_TCP))
         sock_create(fd, STATS_TCP, &stream_ops);
+    else if (fd >= 0 && is_ip && kind == SOCK_DGRAM && (!protocol || protocol == IPPROTO_UDP))
+        sock_create(fd, STATS_UDP, &datagram_ops);
     else
         table_forget(fd);
     return fd;
@@ -161,6 +164,11 @@ HOOK int ioctl(int fd, unsigned long request, ...)
         *argument = (int)unread;
         return 0;
     }
+
+    /* Only the kernel remembers when its last datagram came. */
+    if (sock && ((unsigned)request == SIOCGSTAMP || (unsigned)request == SIOCGSTAMPNS) &&
+        sock->stats.kind == STATS_UDP && (sock = sock_use(fd)))
+        sock_pin(sock, fd, REASON_CALL);
 
     int result = real(ioctl)(fd, request, argument);
     if (sock && !result && argument && (unsigned)request == FIONBIO)

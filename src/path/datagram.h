@@ -55,7 +55,7 @@ struct datagram_socket {
     uint32_t kernel_reads; /* datagrams taken from the real socket; under the receiving lock */
 
     /* These two change under leaf_lock as well. */
-    bool only_joined; /* IP_MULTICAST_ALL or its IPv6 twin is off */
+    bool only_joined[2]; /* IP_MULTICAST_ALL is off; IPV6_MULTICAST_ALL is */
     struct datagram_group *groups;
 
     /* IP_MULTICAST_IF, which the kernel does not give back whole. */
@@ -69,9 +69,10 @@ struct datagram_socket {
 /* The socket layer reads these fields after open, tick, changed and retreat. */
 struct datagram_flow {
     const struct datagram_path *path;
-    bool carries;   /* datagrams can take this path, so waits must ask it */
-    bool listens;   /* it wants `heard`, and the real socket's datagrams stamped for merging */
-    uint8_t reason; /* enum reason: why it does not carry */
+    bool carries;    /* datagrams can take this path, so waits must ask it */
+    bool sends_only; /* ...but none can arrive by it */
+    bool listens;    /* it wants `heard`, and the real socket's datagrams stamped for merging */
+    uint8_t reason;  /* enum reason: why it does not carry */
     /* These may change at any time. */
     uint32_t drops;    /* datagrams that the path dropped */
     uint32_t diverted; /* the kernel's drops that were none: the path took those datagrams */

@@ -13,9 +13,9 @@ void log_writer_init(struct log_writer *writer, char *log, uint32_t start, uint3
     };
 }
 
-void log_forget_bounds(struct log_writer *writer)
+void log_forget_bounds(struct log_writer *writer, uint32_t usable)
 {
-    writer->free_end = LOG_SIZE;
+    writer->free_end = usable & ~UINT32_C(15);
     writer->charge_end = writer->tail.charge + LIMIT_MOST;
     writer->may_wrap = true;
 }

@@ -28,7 +28,7 @@ enum log_flag {
 };
 
 struct log_header {
-    uint32_t state; /* enum log_state */
+    uint32_t state; /* enum log_state, and above its low byte the count of log_hint() */
     uint16_t size;
     uint16_t flags;
     uint64_t stamp; /* CLOCK_REALTIME, as the kernel stamps its own */
@@ -57,7 +57,7 @@ static inline uint32_t log_charge(uint32_t size)
 /* Where a log begins. Busy logs advance in step, and would otherwise fight for cache sets. */
 static inline uint32_t log_start(uint32_t colour)
 {
-    return colour * 13 % 64 * CACHE_LINE;
+    return (1 + colour * 13 % 63) * CACHE_LINE;
 }
 
 static inline union log_cursor log_after(union log_cursor at, uint32_t start, uint32_t size,
@@ -72,18 +72,24 @@ struct log_record {
     uint64_t stamp;
     union log_cursor next;
     uint16_t size, flags;
+    uint32_t hints; /* alone valid unless it is READY */
 };
 
 /* The one way to a log's bytes: neither the cursor nor the header is trusted. */
 static inline enum log_state log_read(const char *log, uint32_t start, union log_cursor at,
                                       struct log_record *record)
 {
+    record->hints = 0;
     if (unlikely(at.offset > LOG_SIZE - sizeof(struct log_header) || at.offset % 16))
         return LOG_ENDED;
     const struct log_header *header = (const struct log_header *)(log + at.offset);
     uint32_t state = load_acquire(&header->state);
-    if (state != LOG_READY)
-        return state < LOG_READY ? (enum log_state)state : LOG_ENDED;
+    if (state != LOG_READY) {
+        record->hints = state >> 8;
+        return (uint8_t)state == LOG_EMPTY ? LOG_EMPTY
+               : state == LOG_PENDING      ? LOG_PENDING
+                                           : LOG_ENDED;
+    }
 
     record->size = load_relaxed(&header->size);
     if (unlikely(at.offset + log_span(record->size) > LOG_SIZE))
@@ -104,14 +110,16 @@ struct log_writer {
     /* What the members' cursors allowed when they were last read. */
     uint32_t free_end, charge_end;
     bool may_wrap;
+    uint16_t hints;
 };
 
 /* `limit` is the smallest SO_RCVBUF among the members. */
 void log_writer_init(struct log_writer *writer, char *log, uint32_t start, uint32_t limit);
 
-/* To find new room, forget the bounds and then apply every member's cursor. A false cursor can cost
- * that member its datagrams or send everybody through the kernel, nothing more. */
-void log_forget_bounds(struct log_writer *writer);
+/* To find new room within the first `usable` bytes, forget the bounds and then apply every member's
+ * cursor. A false cursor can cost that member its datagrams or send everybody through the kernel,
+ * nothing more. */
+void log_forget_bounds(struct log_writer *writer, uint32_t usable);
 void log_bound(struct log_writer *writer, union log_cursor member, uint32_t limit);
 
 static inline struct log_header *log_header_at(const struct log_writer *writer, uint32_t offset)
@@ -172,7 +180,16 @@ static inline void log_withdraw(struct log_writer *writer)
     store_release(&log_header_at(writer, writer->tail.offset)->state, LOG_EMPTY);
 }
 
+/* Tells members that are polling to look in their sockets: a datagram has gone that way. */
+static inline void log_hint(struct log_writer *writer)
+{
+    writer->hints = writer->hints % UINT16_MAX + 1;
+    exchange(&log_header_at(writer, writer->tail.offset)->state, (uint32_t)writer->hints << 8);
+    fence_after_atomic();
+}
+
 static inline void log_end(struct log_writer *writer)
 {
-    store_release(&log_header_at(writer, writer->tail.offset)->state, LOG_ENDED);
+    exchange(&log_header_at(writer, writer->tail.offset)->state, LOG_ENDED);
+    fence_after_atomic();
 }

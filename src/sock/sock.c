@@ -14,6 +14,15 @@ static struct sock *sock_of(struct file *file)
     return container_of(file, struct sock, file);
 }
 
+bool sock_name_of(long call, int fd, struct address *address)
+{
+    struct sockaddr_in6 name;
+    socklen_t size = sizeof name;
+
+    return sys_call(call, fd, (long)&name, (long)&size, 0, 0, 0) == 0 &&
+           address_from_name(&name, size, address);
+}
+
 void sock_change_begin(struct sock *sock)
 {
     if (sock->watcher)

@@ -98,7 +98,7 @@ struct sock_ops {
     long (*shutdown)(struct sock *sock, int fd, int how);
 };
 
-extern const struct sock_ops stream_ops;
+extern const struct sock_ops stream_ops, datagram_ops;
 
 /* How many sockets a wait has to look at: those promoted, here or before a fork. */
 extern uint32_t sock_promoted_count;
@@ -112,6 +112,9 @@ static ALWAYS_INLINE struct sock *sock_find(int fd)
     struct file *file = table_get(fd);
     return file && file->kind == FILE_SOCK ? container_of(file, struct sock, file) : NULL;
 }
+
+/* `call` is SYS_getsockname or SYS_getpeername. */
+bool sock_name_of(long call, int fd, struct address *address);
 
 /* Tells the other processes that have the socket, and waits for their retreat. */
 void sock_touch(struct sock *sock, int fd);

@@ -19,15 +19,6 @@ static void notify(void *sock)
     sock_attend_now(sock);
 }
 
-static bool name_of(long call, int fd, struct address *address)
-{
-    struct sockaddr_in6 name;
-    socklen_t size = sizeof name;
-
-    return sys_call(call, fd, (long)&name, (long)&size, 0, 0, 0) == 0 &&
-           address_from_name(&name, size, address);
-}
-
 /* `fd`, or -1 if the socket was closed behind our back and the number may be another's. */
 static int checked(const struct stream *stream, int fd)
 {
@@ -66,8 +57,8 @@ static enum reason promote(struct sock *sock, int fd)
         return REASON_LISTENER;
     if (state == TCP_SYN_SENT || state == TCP_SYN_RECV)
         return REASON_COLD;
-    if (state != TCP_ESTABLISHED || !name_of(SYS_getsockname, fd, &sock->stats.local) ||
-        !name_of(SYS_getpeername, fd, &sock->stats.peer))
+    if (state != TCP_ESTABLISHED || !sock_name_of(SYS_getsockname, fd, &sock->stats.local) ||
+        !sock_name_of(SYS_getpeername, fd, &sock->stats.peer))
         return sock->stats.sent.kernel.bytes + sock->stats.received.kernel.bytes ? REASON_SHUTDOWN
                                                                                  : REASON_COLD;
     if ((flags & O_ASYNC) || stream_needs_kernel(fd))

@@ -31,7 +31,7 @@ static bool propose(struct model *model, uint32_t size)
 {
     char *payload = log_reserve(&model->writer, size);
     if (!payload) {
-        log_forget_bounds(&model->writer);
+        log_forget_bounds(&model->writer, LOG_SIZE);
         for (struct member *m = model->members; m < model->members + MEMBERS; m++)
             log_bound(&model->writer, (union log_cursor){.word = load_acquire(&m->cursor.word)},
                       m->limit);

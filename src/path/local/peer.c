@@ -5,7 +5,7 @@
 #include "path/local/shm.h"
 #include "proc/lock.h"
 
-#define BELLS_SIZE (BELL_COUNT * sizeof(struct bell))
+#define BELLS_SIZE (BELL_COUNT * sizeof(struct bell) + sizeof(struct seating))
 
 /* A page that a peer sent, mapped once however many connections use it. */
 struct mapping {

@@ -14,6 +14,22 @@
 #define BELL_COUNT 256
 #define BELL_SLOTS (BELL_COUNT * 64)
 
+struct seat_cursor {
+    OWN_LINE uint64_t next; /* union log_cursor */
+    uint64_t lent;          /* if not 0, an earlier one: the program is reading that record */
+};
+
+/* The seats of datagram.h. They follow the bells that a process keeps for a peer, slot for slot. */
+struct seating {
+    uint64_t gates[BELL_SLOTS];
+    struct seat_cursor cursors[BELL_SLOTS];
+};
+
+static inline struct seating *seating_after(struct bell *bells)
+{
+    return (struct seating *)(bells + BELL_COUNT);
+}
+
 /* Pages are shared between all that is open with one process, and go with their last user. */
 struct peer {
     const struct life *life;

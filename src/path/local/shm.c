@@ -10,18 +10,33 @@
 #include "base/sys.h"
 #include "control/stats.h"
 
-int shm_create(const char *name, size_t size)
+static int seal(int fd, long error, int seals)
 {
-    int fd = (int)sys(memfd_create, name, MFD_ALLOW_SEALING);
-    if (fd < 0)
-        return fd;
-
-    long error = sys(ftruncate, fd, size);
     if (!error)
-        error = sys(fcntl, fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
+        error = sys(fcntl, fd, F_ADD_SEALS, seals);
     if (error)
         sys(close, fd);
     return error ? (int)error : fd;
+}
+
+static int create(const char *name, size_t size, int seals)
+{
+    int fd = (int)sys(memfd_create, name, MFD_ALLOW_SEALING);
+
+    return fd < 0 ? fd : seal(fd, sys(ftruncate, fd, size), F_SEAL_SHRINK | F_SEAL_GROW | seals);
+}
+
+int shm_create(const char *name, size_t size)
+{
+    return create(name, size, F_SEAL_SEAL);
+}
+
+int shm_publish(const char *name, size_t size, void **pages)
+{
+    int fd = create(name, size, 0);
+
+    *pages = shm_map(fd, size, true);
+    return fd < 0 ? fd : seal(fd, *pages ? 0 : -ENOMEM, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL);
 }
 
 void *shm_map(int fd, size_t size, bool writable)

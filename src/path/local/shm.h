@@ -6,6 +6,9 @@
 /* Returns a descriptor or -errno. The size is sealed, and no page exists yet. */
 int shm_create(const char *name, size_t size);
 
+/* The same for memory that only `*pages` can write, whoever gets the descriptor. */
+int shm_publish(const char *name, size_t size, void **pages);
+
 /* Maps a memfd of exactly `size` bytes that nobody can shrink; otherwise returns NULL. */
 void *shm_map(int fd, size_t size, bool writable);
 void shm_unmap(const void *pages, size_t size);

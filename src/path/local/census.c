@@ -1,0 +1,246 @@
+#include "path/local/census.h"
+
+#include <linux/inet_diag.h>
+#include <linux/rtnetlink.h>
+#include <linux/sock_diag.h>
+#include <linux/unix_diag.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <sys/un.h>
+
+#include "path/local/diag.h"
+#include "path/local/netlink.h"
+#include "proc/process.h"
+#include "proc/rendezvous.h"
+#include "proc/service.h"
+
+#define PERIOD (12 * MILLISECOND)
+#define LINGER_PERIODS 16
+#define REUSE_FOR (4 * MILLISECOND)
+#define SOCKETS_MOST 8192 /* with more, counting would cost more than logs save */
+#define BUCKETS 4096
+#define NAME_PREFIX "\0shunt/udp-sender/"
+
+struct census census;
+
+static struct tables {
+    uint32_t marks[BUCKETS]; /* sums and salts together */
+    uint32_t sums[BUCKETS];  /* over the hashes of the sockets bound to an address */
+    uint32_t salts[BUCKETS]; /* announcements for it */
+    struct census_entry entries[SOCKETS_MOST];
+} * tables;
+
+static size_t entry_count;
+static uint64_t listed_at;
+
+static unsigned bucket_of(const struct address *address, bool wildcard)
+{
+    struct address key = {.ip = wildcard ? in6addr_any : address->ip, .port = address->port};
+
+    return address_hash(&key) % BUCKETS;
+}
+
+uint32_t census_mark(const struct address *destination)
+{
+    return load_relaxed(&tables->marks[bucket_of(destination, true)]) +
+           load_relaxed(&tables->marks[bucket_of(destination, false)]);
+}
+
+static void add_entry(const struct nlmsghdr *reply, void *unused)
+{
+    const struct inet_diag_msg *socket = NLMSG_DATA(reply);
+    bool ipv6 = socket->idiag_family == AF_INET6;
+
+    (void)unused;
+    if (entry_count++ >= SOCKETS_MOST)
+        return;
+    struct census_entry *entry = &tables->entries[entry_count - 1];
+    *entry = (struct census_entry){
+        .cookie = diag_cookie(&socket->id),
+        .local = address_from_ip(socket->id.idiag_src, ipv6, ntohs(socket->id.idiag_sport)),
+        .peer = address_from_ip(socket->id.idiag_dst, ipv6, ntohs(socket->id.idiag_dport)),
+        .uid = socket->idiag_uid,
+        .device = socket->id.idiag_if,
+        .ipv6 = ipv6,
+    };
+    uint64_t mixed = (entry->cookie + address_hash(&entry->peer) + entry->device) * HASH_MULTIPLIER;
+    tables->sums[bucket_of(&entry->local, address_is_any(&entry->local))] += mixed >> 32;
+}
+
+static bool list_family(uint8_t family)
+{
+    struct inet_diag_req_v2 request = {family, IPPROTO_UDP, .idiag_states = ~0u};
+
+    return netlink_ask(diag_fd(), SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, sizeof request,
+                       add_entry, NULL) == 0;
+}
+
+static bool take_census(void)
+{
+    uint64_t began = datagram_now();
+    bool changed = false;
+
+    if (!tables && !(tables = pages_get(sizeof *tables)))
+        return false;
+    listed_at = entry_count = 0;
+    memset(tables->sums, 0, sizeof tables->sums);
+    if (!list_family(AF_INET) || !list_family(AF_INET6) || entry_count > SOCKETS_MOST)
+        return false;
+
+    for (unsigned i = 0; i < BUCKETS; i++) {
+        uint32_t mark = tables->sums[i] + tables->salts[i];
+        if (mark != tables->marks[i]) {
+            store_relaxed(&tables->marks[i], mark);
+            changed = true;
+        }
+    }
+    if (changed)
+        fetch_add(&census.generation, 1);
+    store_release(&census.expires, began + CENSUS_LEASE);
+    listed_at = began;
+    return true;
+}
+
+static void on_period(struct job *job)
+{
+    static unsigned periods_left;
+
+    if (exchange(&census.wanted, false))
+        periods_left = LINGER_PERIODS;
+    if (periods_left && periods_left--) {
+        take_census();
+        rendezvous_post(job, PERIOD);
+    }
+}
+
+void census_request(void)
+{
+    static struct job job = {.run = on_period};
+
+    census_use();
+    rendezvous_post(&job, 0);
+}
+
+const struct census_entry *census_list(size_t *count)
+{
+    if (datagram_now() - listed_at > REUSE_FOR && !take_census())
+        return NULL;
+    *count = entry_count;
+    return tables->entries;
+}
+
+const struct census_entry *census_find(uint64_t cookie)
+{
+    for (int attempt = 0; attempt < 2; attempt++, listed_at = 0) {
+        size_t count = 0;
+        const struct census_entry *entries = census_list(&count);
+        for (size_t i = 0; i < count; i++)
+            if (entries[i].cookie == cookie)
+                return &entries[i];
+    }
+    return NULL;
+}
+
+static void on_announcement(struct source *source)
+{
+    struct address address = {0};
+    struct sockaddr_un from;
+    socklen_t size = sizeof from;
+
+    if (sys(recvfrom, source->fd, &address, sizeof address, 0, &from, &size) != sizeof address)
+        return;
+    unsigned bucket = bucket_of(&address, address_is_any(&address));
+    tables->salts[bucket]++;
+    fetch_add(&tables->marks[bucket], 1);
+    fetch_add(&census.generation, 1);
+    fetch_add(&census.announcements, 1);
+    listed_at = 0;
+    sys(sendto, source->fd, "", 1, 0, &from, size);
+    service_sweep();
+}
+
+struct callers {
+    int fd;
+    const struct address *address; /* NULL to count them only */
+    unsigned found;
+};
+
+static void tell_sender(const struct nlmsghdr *reply, void *context)
+{
+    struct callers *callers = context;
+    const struct rtattr *attribute =
+        netlink_attribute(reply, sizeof(struct unix_diag_msg), UNIX_DIAG_NAME);
+    size_t length = attribute ? RTA_PAYLOAD(attribute) : 0;
+    struct sockaddr_un name = {AF_UNIX, ""};
+
+    if (length < sizeof NAME_PREFIX || length > sizeof name.sun_path ||
+        memcmp(RTA_DATA(attribute), NAME_PREFIX, sizeof NAME_PREFIX - 1) != 0)
+        return;
+    callers->found++;
+    if (!callers->address)
+        return;
+    if (callers->fd < 0) { /* binding no name asks for any, so that the sender can answer */
+        callers->fd = (int)sys(socket, AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+        sys(bind, callers->fd, &name, sizeof name.sun_family);
+    }
+    memcpy(name.sun_path, RTA_DATA(attribute), length);
+    if (sys(sendto, callers->fd, callers->address, sizeof *callers->address, 0, &name,
+            offsetof(struct sockaddr_un, sun_path) + length) == -ECONNREFUSED)
+        callers->found--;
+}
+
+static void find_senders(int diag, struct callers *callers)
+{
+    struct unix_diag_req request = {AF_UNIX, .udiag_states = 1 << TCP_CLOSE,
+                                    .udiag_show = UDIAG_SHOW_NAME};
+
+    netlink_ask(diag, SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, sizeof request, tell_sender,
+                callers);
+}
+
+bool census_enrol(void)
+{
+    static struct source source;
+    static uint32_t epoch;
+    struct sockaddr_un name = {AF_UNIX, NAME_PREFIX};
+    struct callers callers = {0};
+    size_t count;
+
+    if (epoch == rendezvous_epoch)
+        return true;
+    int fd = (int)sys(socket, AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0);
+    sprintf(name.sun_path + sizeof NAME_PREFIX - 1, "%llu", (unsigned long long)sys_cookie(fd));
+    if (sys(bind, fd, &name, sizeof name.sun_family + 1 + strlen(name.sun_path + 1)) == 0)
+        find_senders(diag_fd(), &callers); /* a kernel without unix_diag would hide us */
+    listed_at = 0;
+    if (!callers.found || !census_list(&count)) {
+        sys(close, fd);
+        return false;
+    }
+    if (rendezvous_watch(&source, fd, on_announcement))
+        epoch = rendezvous_epoch;
+    return epoch == rendezvous_epoch;
+}
+
+/* A sender that does not answer has stopped counting too, so its lease runs out meanwhile. */
+void census_announce(const struct address *address)
+{
+    if (process.sandboxed || !(settings.paths & 1u << SHUNT_PATH_LOCAL))
+        return;
+    uint64_t deadline = clock_now() + CENSUS_LEASE;
+    struct callers callers = {-1, address, 0};
+    int diag = netlink_open(NETLINK_SOCK_DIAG);
+
+    find_senders(diag, &callers);
+    sys(close, diag);
+    for (uint64_t now; callers.found && (now = clock_now()) < deadline;) {
+        struct pollfd answer = {callers.fd, POLLIN, 0};
+        struct timespec timeout = clock_to_timespec(deadline - now);
+        char byte;
+        if (sys(ppoll, &answer, 1, &timeout) == 1 && sys(read, callers.fd, &byte, 1) == 1)
+            callers.found--;
+    }
+    if (callers.fd >= 0)
+        sys(close, callers.fd);
+}

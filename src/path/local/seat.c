@@ -1,0 +1,201 @@
+/* Receiving from logs. */
+#include "path/local/datagram.h"
+
+#define PENDING_SPINS 2000
+
+/* After a fork, the other process may have finished with the seat and given its slot away. */
+static bool is_ours(const struct seat *seat)
+{
+    return GATE_TICKET(load_acquire(seat->gate)) == seat->ticket;
+}
+
+void seat_mark(struct seat *seat, uint64_t flags, bool on)
+{
+    if (!is_ours(seat))
+        return;
+    if (on)
+        fetch_or(seat->gate, flags);
+    else
+        fetch_and(seat->gate, ~flags);
+    fence_after_atomic();
+}
+
+bool seat_is_spent(const struct seat *seat)
+{
+    struct log_record record;
+    bool dead = life_ended(seat->peer.life), closed = load_acquire(seat->gate) & GATE_CLOSED;
+    union log_cursor at = {.word = load_acquire(&seat->cursor->next)};
+    enum log_state state = log_read(seat->log, seat->start, at, &record);
+
+    if (!is_ours(seat))
+        return true;
+    return state == LOG_ENDED || (state == LOG_EMPTY && closed) || (state != LOG_READY && dead);
+}
+
+/* The sender is a few instructions from deciding, unless it has been stopped or killed. */
+static NOINLINE enum log_state await_decision(struct seat *seat, struct log_record *record)
+{
+    enum log_state state = LOG_PENDING;
+
+    for (int i = 0; state == LOG_PENDING && i < (seat->stalled ? 1 : PENDING_SPINS); i++) {
+        bool dead = life_ended(seat->peer.life);
+        state = log_read(seat->log, seat->start, seat->at, record);
+        if (dead && state == LOG_PENDING)
+            return LOG_ENDED;
+        cpu_relax();
+    }
+    if ((seat->stalled = state == LOG_PENDING))
+        sys(sched_yield);
+    return state;
+}
+
+static NOINLINE enum datagram_look take_news(struct local_flow *flow, struct seat *seat,
+                                             enum log_state state, uint32_t hints)
+{
+    if (state == LOG_PENDING)
+        return DATAGRAM_COMING;
+    if (state == LOG_EMPTY) {
+        seat->hints = hints;
+        return DATAGRAM_IN_KERNEL;
+    }
+    if (seat->ended)
+        return DATAGRAM_NONE;
+    seat->ended = true;
+    local_flow_notify(flow);
+    return DATAGRAM_IN_KERNEL;
+}
+
+static ALWAYS_INLINE enum datagram_look look(struct local_flow *flow, struct seat *seat,
+                                             struct log_record *record)
+{
+    seat->at.word = load_acquire(&seat->cursor->next);
+    enum log_state state = log_read(seat->log, seat->start, seat->at, record);
+
+    if (unlikely(state == LOG_PENDING))
+        state = await_decision(seat, record);
+    if (unlikely(flow->leaving) && !is_ours(seat))
+        state = LOG_ENDED;
+    if (state == LOG_READY)
+        return DATAGRAM_FOUND;
+    if (likely(state == LOG_EMPTY && record->hints == seat->hints))
+        return DATAGRAM_NONE;
+    return take_news(flow, seat, state, record->hints);
+}
+
+/* A pass can miss an older record that came, to a seat it had passed, just before the one it found.
+ * So a record counts as the oldest only once a later pass has found none older. */
+static NOINLINE enum datagram_look choose(struct local_flow *flow, struct log_record *chosen)
+{
+    enum datagram_look news = DATAGRAM_NONE;
+
+    flow->current = NULL;
+    for (uint32_t pass = 0, changed = true; changed && pass <= flow->seat_count; pass++) {
+        changed = false;
+        for (struct seat *seat = flow->seats; seat; seat = seat->next) {
+            struct log_record record;
+            enum datagram_look found =
+                seat == flow->current ? DATAGRAM_NONE : look(flow, seat, &record);
+            if (found != DATAGRAM_FOUND) {
+                news = found > news ? found : news;
+            } else if (!flow->current || record.stamp < chosen->stamp) {
+                *chosen = record;
+                flow->current = seat;
+                changed = true;
+            }
+        }
+    }
+    return flow->current ? DATAGRAM_FOUND : news;
+}
+
+enum datagram_look seat_peek(struct datagram_flow *base, struct datagram *datagram)
+{
+    struct local_flow *flow = local_flow_of(base);
+    struct seat *seat = flow->current;
+    struct log_record record;
+
+    if (unlikely(flow->returning))
+        return DATAGRAM_NONE;
+    enum datagram_look found = seat ? look(flow, seat, &record) : DATAGRAM_NONE;
+    if (found != DATAGRAM_FOUND && unlikely(!flow->has_one_seat)) {
+        found = choose(flow, &record);
+        seat = flow->current;
+    }
+    if (found != DATAGRAM_FOUND)
+        return found;
+
+    seat->after = record.next;
+    seat->flags = record.flags;
+    *datagram = (struct datagram){record.data, &seat->route, record.stamp, record.size,
+                                  record.flags & LOG_AFTER_KERNEL};
+    return DATAGRAM_FOUND;
+}
+
+bool seat_consume(struct datagram_flow *base, bool lend)
+{
+    struct local_flow *flow = local_flow_of(base);
+    struct seat *seat = flow->current;
+
+    if (!flow->has_one_seat)
+        flow->current = NULL;
+    if (unlikely(lend)) {
+        store_release(&seat->cursor->lent, seat->at.word);
+        flow->lender = seat;
+    }
+    if (unlikely(!compare_swap(&seat->cursor->next, seat->at.word, seat->after.word)))
+        return false;
+    seat->hints = 0;
+    seat->stalled = false;
+    if (unlikely(seat->flags & LOG_AFTER_PROBE)) {
+        /* If the kernel withheld that one, it is for the kernel to judge those that follow. */
+        if (!seat->heard)
+            seat_mark(seat, GATE_CLOSED, true);
+        seat->heard = false;
+    }
+    return true;
+}
+
+void seat_reclaim(struct datagram_flow *base)
+{
+    struct local_flow *flow = local_flow_of(base);
+
+    if (flow->lender)
+        store_release(&flow->lender->cursor->lent, 0);
+    flow->lender = NULL;
+}
+
+void seat_heard(struct datagram_flow *base, const struct datagram_route *route, uint64_t stamp)
+{
+    for (struct seat *seat = local_flow_of(base)->seats; seat; seat = seat->next) {
+        struct datagram_route *ours = &seat->route;
+        if (address_compare(&ours->destination, &route->destination) != 0 ||
+            address_compare(&ours->source, &route->source) != 0 || stamp < seat->since ||
+            (ours->ifindex && ours->ifindex != route->ifindex))
+            continue;
+        seat->heard = true;
+        if (load_relaxed(seat->gate) & GATE_UNHEARD) {
+            *ours = *route;
+            seat_mark(seat, GATE_UNHEARD, false);
+        }
+    }
+}
+
+uint64_t seat_arrivals(struct datagram_flow *base)
+{
+    struct local_flow *flow = local_flow_of(base);
+
+    for (struct seat *seat = flow->seats; seat; seat = seat->next) {
+        union log_cursor next = {.word = load_acquire(&seat->cursor->next)};
+        struct log_record record;
+
+        /* What has been read may have been overwritten since. */
+        if (seat->counted.charge - next.charge > INT32_MAX)
+            seat->counted = next;
+        for (uint32_t most = LOG_SIZE / log_span(0);
+             most && log_read(seat->log, seat->start, seat->counted, &record) == LOG_READY;
+             most--) {
+            seat->counted = record.next;
+            flow->arrivals++;
+        }
+    }
+    return flow->arrivals;
+}
