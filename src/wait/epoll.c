@@ -149,7 +149,7 @@ static bool is_echo(struct watch *watch, uint32_t events)
 }
 
 /* Takes in `count` events that the kernel has put behind those of the round. Returns whether any
- * was for something other than a plugged watch. */
+ * was for something that no path would have told of. */
 static bool take_kernel_events(struct round *round, long count)
 {
     struct epoll_event *events = round->call->events;
@@ -159,7 +159,7 @@ static bool take_kernel_events(struct round *round, long count)
         struct epoll_event event = events[i];
         struct watch *watch = watch_find(round->set, event.data.u64);
 
-        fruitful |= !watch || !watch->plugged;
+        fruitful |= !watch || !watch->plugged || !watch->sock->receive.started;
         if (!watch) {
             events[round->count++] = event;
             continue;

@@ -32,9 +32,8 @@ static void after_change(struct watcher *watcher)
     set_unlock(watch->set);
 }
 
-static void drop(struct watcher *watcher)
+static void remove_watch(struct watch *watch)
 {
-    struct watch *watch = watch_of(watcher);
     struct set *set = watch->set;
 
     set_lock(set);
@@ -45,6 +44,16 @@ static void drop(struct watcher *watcher)
     watch->sock = NULL;
     set_unlock(set);
     pool_put(&watches, watch);
+}
+
+/* A one-shot entry that fired on a path is not disabled in the real set, which would still report a
+ * hang-up. So its watch stays, to hide that, for as long as the socket does. */
+static void drop(struct watcher *watcher)
+{
+    struct watch *watch = watch_of(watcher);
+
+    if (!watch->sock->file.descriptors || !watch->wanted.fired || !watch->indexed)
+        remove_watch(watch);
 }
 
 /* Under table_lock, in a fork child. The bells and the real set are the parent's, and are left as
@@ -75,7 +84,7 @@ static int take_member(struct set *set)
             list_remove(&set->members, &watch->member);
             pool_put(&watches, watch);
         } else {
-            drop(&watch->watcher);
+            remove_watch(watch);
         }
         if (fd >= 0)
             return fd;
@@ -278,7 +287,7 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
     lock_take(&table_lock);
     bool current = table_get(fd) == &sock->file && table_get(set_fd) == &set->file && !set->opaque;
     if (current && sock->watcher && !watch_of(sock->watcher)->wanted.present)
-        drop(sock->watcher);
+        remove_watch(watch_of(sock->watcher));
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {

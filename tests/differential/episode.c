@@ -40,6 +40,7 @@ enum feature {
 /* Ends 2n and 2n + 1 are peers. */
 struct end {
     bool tcp, shut;
+    bool bereaved; /* a process that had its peer was killed */
     long unread;
     uint64_t fast_bytes;
 };
@@ -52,7 +53,7 @@ enum {
 
 static struct episode {
     unsigned random, features, end_count, key;
-    bool alive[ACTORS];
+    bool alive[ACTORS], any_killed;
     int holds[ACTORS][FDS]; /* NOTHING, EPOLL_SET or an index into `ends` */
     struct end ends[ENDS];
 } episode;
@@ -122,6 +123,15 @@ static struct end *peer_at(int actor, int fd)
     return &episode.ends[episode.holds[actor][fd] ^ 1];
 }
 
+static bool has_ended(int actor, int fd)
+{
+    int peer = episode.holds[actor][fd] ^ 1;
+    uint64_t held = 0;
+    for (int other = 0; other < ACTORS; other++)
+        held |= holding(other, peer, peer);
+    return !held || end_at(actor, fd)->shut;
+}
+
 /* Finds another actor's descriptor for the peer of this socket. */
 static bool find_peer(int actor, int fd, struct op *op)
 {
@@ -158,6 +168,18 @@ static void settle(const struct op *op, const struct result *kernel, struct resu
     account(op, &shunt);
 }
 
+/* A known difference: a killed sender's last bytes cannot be handed to code outside Shunt. */
+static bool may_hand_over(int actor, int fd)
+{
+    return !end_at(actor, fd)->bereaved || !end_at(actor, fd)->unread;
+}
+
+static enum call any_call(int actor, int fd, enum call first, enum call last, enum call last_unseen)
+{
+    bool unseen = has(UNSEEN) && !below(20) && may_hand_over(actor, fd);
+    return first + below((unseen ? last_unseen : last) - first + 1);
+}
+
 static uint32_t any_size(void)
 {
     return below(30) ? 1 + below(ONE_OF(8, 64, 64, 300, 2000, 2000, 20000, 100000)) : 0;
@@ -165,11 +187,14 @@ static uint32_t any_size(void)
 
 static void step_send(int actor, int fd)
 {
-    enum call last = has(UNSEEN) && !below(20) ? CALL_SEND_STDIO : CALL_SEND_CORKED;
-    struct op op = new_op(below(last + 1), actor, fd);
+    struct op op =
+        new_op(any_call(actor, fd, CALL_WRITE, CALL_SEND_CORKED, CALL_SEND_STDIO), actor, fd);
     bool tcp = end_at(actor, fd)->tcp;
     op.size = any_size();
     op.flags = ONE_OF(0, 0, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_EOR);
+    /* How much of a long one is accepted before a reset comes back is a matter of timing. */
+    if (op.call == CALL_SENDFILE && has_ended(actor, fd))
+        op.size %= 60000;
     if (!tcp) {
         op.call = CALL_SEND;
         op.flags = MSG_DONTWAIT;
@@ -223,8 +248,8 @@ static void run_wait(struct op *op, int fd)
 
 static void step_receive(int actor, int fd)
 {
-    enum call last = has(UNSEEN) && !below(20) ? CALL_RECV_SPLICE : CALL_RECVMMSG;
-    struct op op = new_op(CALL_READ + below(last - CALL_READ + 1), actor, fd);
+    struct op op =
+        new_op(any_call(actor, fd, CALL_READ, CALL_RECVMMSG, CALL_RECV_SPLICE), actor, fd);
     op.size = below(3) ? any_size() : UNREAD_MOST;
     if (op.call == CALL_RECV || op.call == CALL_RECVFROM || op.call == CALL_RECVMSG)
         op.flags = ONE_OF(0, 0, 0, MSG_DONTWAIT, MSG_DONTWAIT, MSG_PEEK, MSG_PEEK | MSG_DONTWAIT,
@@ -288,7 +313,9 @@ static void step_query(int actor, int fd)
     op.how = op.call == CALL_NONBLOCK ? (int)below(2) : option[0];
     op.other = option[1];
     op.flags = below(2);
-    both(&op);
+    /* A known difference: a process that is killed leaves TCP_NODELAY on. */
+    if (op.other != TCP_NODELAY || !episode.any_killed)
+        both(&op);
 }
 
 static void step_option(int actor, int fd)
@@ -392,11 +419,7 @@ static void step_close(int actor, int fd)
 /* Clears away a connection that has ended, so that most ops meet a live one. */
 static void step_tidy(int actor, int fd)
 {
-    int peer = episode.holds[actor][fd] ^ 1;
-    uint64_t held = 0;
-    for (int other = 0; other < ACTORS; other++)
-        held |= holding(other, peer, peer);
-    if (!held || end_at(actor, fd)->shut)
+    if (has_ended(actor, fd))
         step_close(actor, fd);
 }
 
@@ -415,7 +438,7 @@ static void step_pass(int actor, int fd)
 {
     struct op pass = new_op(CALL_PASS, actor, fd), take = new_op(CALL_TAKE, any_actor(true), 0);
     int end = episode.holds[actor][fd];
-    if (!has_room(take.actor))
+    if (!has_room(take.actor) || !may_hand_over(actor, fd))
         return;
     both(&pass);
     if (below(2))
@@ -433,6 +456,9 @@ static void step_exit(int actor, int fd)
         return;
     }
     both(&op);
+    episode.any_killed |= op.how == EXIT_KILLED;
+    for (fd = 0; fd < FDS && op.how == EXIT_KILLED; fd++)
+        peer_at(actor, fd)->bereaved = true;
     memset(episode.holds[actor], 0, sizeof episode.holds[actor]);
 }
 
@@ -465,6 +491,9 @@ static void step_exec(int actor, int fd)
 {
     struct op op = new_op(ONE_OF(CALL_EXEC, CALL_SPAWN), actor, fd);
     op.how = !below(8);
+    for (fd = 0; fd < FDS; fd++)
+        if (!may_hand_over(actor, fd))
+            return;
     uint64_t open = both(&op).detail;
     for (fd = 0; op.call == CALL_EXEC && fd < FDS; fd++)
         if (!(open >> fd & 1))

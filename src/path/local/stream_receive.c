@@ -160,8 +160,9 @@ long local_take(struct flow *flow, void *data, size_t size, bool again)
         if (load_relaxed(&in->lane->tail) == in->tail)
             return 0;
     }
-    /* Bytes seen before are still the oldest, unless `head` has moved and the consume fails. */
-    if (in->tail - in->head < size) {
+    /* Bytes seen before are still the oldest unless `head` has moved. The consume would notice that
+     * too, but only after older bytes had been left in the buffer, beyond the result. */
+    if (in->tail - in->head < size || load_relaxed(&in->lane->head) != in->head) {
         if (!again) {
             in->chases = in->sent == load_relaxed(&stream->out.tail) ? in->chases + 1 : 0;
             in->sent = load_relaxed(&stream->out.tail);
