@@ -1,14 +1,9 @@
 /* Moving a TCP connection out of a kernel socket and back into the same one, by TCP_REPAIR. */
 #pragma once
 
+#include "base/address.h"
 #include "base/reason.h"
 #include "path/wire/connection.h"
-
-union socket_name {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-};
 
 /* What the keeper knows of a frozen socket. Only `connection` is open to the program. */
 struct frozen {
