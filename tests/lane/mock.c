@@ -91,19 +91,3 @@ int peer_port_of(int fd)
     OK(getpeername(fd, &peer.any, &peer.size));
     return ntohs(peer.v4.sin_port);
 }
-
-static unsigned variable(const char *name, unsigned usual)
-{
-    const char *text = getenv(name);
-    return text ? (unsigned)strtoul(text, NULL, 10) : usual;
-}
-
-unsigned first_seed(void)
-{
-    return variable("TEST_SEED", 1);
-}
-
-unsigned round_count(unsigned usual)
-{
-    return variable("TEST_ROUNDS", usual);
-}

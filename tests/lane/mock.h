@@ -8,7 +8,7 @@
 #include "support/net.h"
 #include "support/path.h"
 
-#define BELLS_SIZE (BELL_COUNT * sizeof(struct bell))
+#define BELLS_SIZE (BELL_COUNT * sizeof(struct bell) + sizeof(struct seating))
 #define RINGS_OFFSET 4096
 #define LANES_SIZE (RINGS_OFFSET + 2 * LANE_LARGE)
 
@@ -48,7 +48,3 @@ void close_descriptors(const struct message *message);
 int mock_listen(int port, int other_port);
 int mock_connect(int port, int other_port);
 int peer_port_of(int fd);
-
-/* TEST_SEED, or 1; and TEST_ROUNDS, or `usual`. */
-unsigned first_seed(void);
-unsigned round_count(unsigned usual);

@@ -102,3 +102,19 @@ void become_user(uid_t user)
     OK(setgid(user));
     OK(setuid(user));
 }
+
+static unsigned variable(const char *name, unsigned usual)
+{
+    const char *text = getenv(name);
+    return text ? (unsigned)strtoul(text, NULL, 10) : usual;
+}
+
+unsigned first_seed(void)
+{
+    return variable("TEST_SEED", 1);
+}
+
+unsigned round_count(unsigned usual)
+{
+    return variable("TEST_ROUNDS", usual);
+}

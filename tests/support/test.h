@@ -53,6 +53,10 @@ void sleep_ms(unsigned milliseconds);
 /* Runs a shell command, without Shunt, and fails unless it succeeds. */
 __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
 
+/* TEST_SEED, or 1; and TEST_ROUNDS, or `usual`. */
+unsigned first_seed(void);
+unsigned round_count(unsigned usual);
+
 /* IN_CHILD(pid) { ... } declares `pid` and runs the block in a forked child, which then exits. */
 #define IN_CHILD(pid)       \
     pid_t pid = OK(fork()); \
