@@ -109,6 +109,38 @@ static bool parse_application_id(struct text value)
     return text_copy(value, settings.application_id, sizeof settings.application_id);
 }
 
+/* `shunt run` gives its pid for "on". */
+static bool parse_report(struct text value)
+{
+    uint64_t pid = 0;
+    bool is_pid = text_number(value, INT32_MAX, &pid) && pid;
+
+    settings.report_pid = (int)pid;
+    return parse_switch(is_pid ? text_of("on") : value, &settings.report);
+}
+
+static bool parse_require_fast(struct text value)
+{
+    return parse_switch(value, &settings.require_fast);
+}
+
+static bool parse_thread_cpus(struct text value)
+{
+    uint64_t *cpus = memset(settings.thread_cpus, 0, sizeof settings.thread_cpus);
+
+    settings.binds_threads = text_find(value, "any -1") < 0;
+    if (value.size < 3 || !text_is((struct text){value.at, 2}, "0x"))
+        return !settings.binds_threads || text_bits(value, CPUS_MOST - 1, cpus);
+    for (size_t place = 0; place < value.size - 2; place++) {
+        int digit = text_find((struct text){value.at + value.size - 1 - place, 1},
+                              "0 1 2 3 4 5 6 7 8 9 a b c d e f");
+        if (digit < 0 || place >= CPUS_MOST / 4)
+            return false;
+        cpus[place / 16] |= (uint64_t)digit << (place % 16 * 4);
+    }
+    return true;
+}
+
 static bool parse_log_level(struct text value)
 {
     int level = text_find(value, "off error warn info debug");
@@ -155,6 +187,14 @@ const struct setting setting_table[] = {
      "Keep a socket on the kernel unless a rule gives it a fast path.", parse_opt_in},
     {"application-id", "SHUNT_APPLICATION_ID", "ID", "", "a name of under 64 bytes",
      "Picks among the application-id groups of the rule files.", parse_application_id},
+    {"report", "SHUNT_REPORT", NULL, "off", "on or off",
+     "Have each process that had traffic say at its exit how much went fast.", parse_report},
+    {"require-fast", "SHUNT_REQUIRE_FAST", NULL, "off", "on or off",
+     "End the program with status 69, and the reason, if a hot socket stays on the kernel.",
+     parse_require_fast},
+    {"thread-cpus", "SHUNT_THREAD_CPUS", "LIST", "any",
+     "any, a list such as 0,4-7, or a mask such as 0xf1",
+     "The CPUs that Shunt's own threads run on.", parse_thread_cpus},
     {"log-level", "SHUNT_LOG_LEVEL", "LEVEL", "off", "off, error, warn, info or debug",
      "How much the library says.", parse_log_level},
     {"log-file", "SHUNT_LOG_FILE", "FILE", "", "a path of under 4096 bytes",
@@ -221,11 +261,15 @@ bool settings_read(void)
     bool good = !has_vma || vma_read(given);
     for (const struct setting *setting = setting_table; setting->name; setting++) {
         struct setting_choice choice = given[setting - setting_table];
-        if (!choice.origin || !good)
-            choice = (struct setting_choice){text_of(setting->preset), NULL};
+        if (choice.origin && !setting->parse(choice.value)) {
+            good = good && settings_refuse(choice.origin, choice.value, setting->valid);
+            choice.origin = NULL;
+        }
+        if (!choice.origin) {
+            choice.value = text_of(setting->preset);
+            setting->parse(choice.value);
+        }
         setting_choices[setting - setting_table] = choice;
-        if (!setting->parse(choice.value))
-            good = settings_refuse(choice.origin, choice.value, setting->valid);
     }
     return good;
 }

@@ -7,6 +7,9 @@
 #include "base/log.h"
 #include "base/text.h"
 
+#define CPUS_MOST 1024
+#define EXIT_NOT_FAST 69 /* the status that --require-fast gives: EX_UNAVAILABLE */
+
 enum profile {
     PROFILE_DEFAULT,
     PROFILE_LATENCY, /* takes the user's word that the program is clean */
@@ -23,6 +26,10 @@ struct settings {
     char keeper[81];        /* a struct keeper_ticket; empty if there is no keeper */
     bool opt_in;            /* a socket that no rule matches stays on the kernel */
     char application_id[64];
+    bool report, require_fast;
+    int report_pid; /* reports even if it had no traffic */
+    bool binds_threads;
+    uint64_t thread_cpus[CPUS_MOST / 64];
     enum log_level log_level;
     char log_file[PATH_MAX];
 };

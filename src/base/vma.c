@@ -81,6 +81,7 @@ const struct vma_row vma_table[] = {
     {"LOG_FILE", "log-file", "the same", NULL, NULL},
     {"OFFLOADED_SOCKETS", "opt-in", "0 switches it on", "0 or 1", convert_offloaded},
     {"APPLICATION_ID", "application-id", "the same", NULL, NULL},
+    {"INTERNAL_THREAD_AFFINITY", "thread-cpus", "the same", NULL, NULL},
     {.names = "RING_ALLOCATION_LOGIC_RX RING_ALLOCATION_LOGIC_TX RING_MIGRATION_RATIO_RX "
               "RING_MIGRATION_RATIO_TX RING_LIMIT_PER_INTERFACE RING_DEV_MEM_TX",
      .note = "rings are made for the flows that turn hot, and any thread may use them"},

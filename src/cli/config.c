@@ -1,11 +1,11 @@
 #include "cli/config.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/vma.h"
+#include "base/words.h"
 #include "cli/command.h"
 #include "control/rules.h"
 
@@ -40,18 +40,16 @@ bool config_check_rules(void)
 
 static void print_place(const char *side, const struct place *place)
 {
-    bool ipv4 = IN6_IS_ADDR_V4MAPPED(&place->ip) && place->prefix >= 96;
-    char ip[INET6_ADDRSTRLEN];
+    bool ipv4 = IN6_IS_ADDR_V4MAPPED(&place->ip);
 
     if (!place->prefix && !place->low && place->high == UINT16_MAX)
         return;
-    inet_ntop(ipv4 ? AF_INET : AF_INET6, &place->ip.s6_addr[ipv4 ? 12 : 0], ip, sizeof ip);
     if (!place->prefix)
         printf(", %s *", side);
     else
-        printf(ipv4 ? ", %s %s" : ", %s [%s]", side, ip);
+        printf(ipv4 ? ", %s %s" : ", %s [%s]", side, ip_words(&place->ip).text);
     if (place->prefix % 128)
-        printf("/%u", place->prefix - (ipv4 ? 96 : 0));
+        printf("/%d", place->prefix - (ipv4 ? 96 : 0));
     if (!place->low && place->high == UINT16_MAX)
         printf(":*");
     else

@@ -1,5 +1,6 @@
 /* `shunt run` becomes the program, so its pid, signals and exit status are the program's own. */
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -40,9 +41,16 @@ static int run(int count, char **program)
     make_absolute(setting_named("log-file")->variable);
 
     const char *obstacle = preload_obstacle(program[0]);
+    if (obstacle && settings.require_fast)
+        fail(EXIT_NOT_FAST, "%s %s, so it fails --require-fast", program[0], obstacle);
     if (obstacle)
         complain("%s %s, so Shunt cannot reach it and its sockets stay on the kernel", program[0],
                  obstacle);
+    if (settings.report) {
+        char pid[16];
+        snprintf(pid, sizeof pid, "%d", getpid());
+        setenv(setting_named("report")->variable, pid, true);
+    }
     keeper_start();
     preload_library();
 

@@ -52,7 +52,8 @@ struct stats_socket {
     uint64_t written_back; /* bytes counted in sent.fast that the kernel carried after all */
     uint64_t poll_hits, poll_misses;
     uint32_t queue_now, queue_most, queue_limit; /* unread bytes on the fast path */
-    uint32_t generation; /* unless it is the process's, the socket is inherited and unused */
+    uint32_t generation;   /* unless it is the process's, the socket is inherited and unused */
+    uint32_t kernel_drops; /* the kernel's count when `drops` last took it in */
     int32_t fd;
     uint8_t kind;   /* enum stats_kind */
     uint8_t path;   /* enum shunt_path */
@@ -93,6 +94,9 @@ struct stats_process {
         uint32_t audit_state;
     };
     char verdict_cause[160];
+
+    /* Grows before and after `shunt stat --zero` writes to the counters, so it is odd meanwhile. */
+    uint32_t zeroings;
 
     /* `shunt off` sets `off`, then sends RENDEZVOUS_SIGNAL to `wake_tid` unless that is 0. */
     uint32_t off;

@@ -1,7 +1,7 @@
 #include "control/stats_walk.h"
 
-/* Far more than a process can have descriptors for. */
-#define RECORDS_MOST (1 << 22)
+#include <stdio.h>
+
 #define ZERO_TRIES 8
 
 struct walker {
@@ -19,7 +19,7 @@ struct trail {
 
 static bool may_step(struct walker *walker, struct trail *trail, const void *next)
 {
-    if (next == trail->mark || ++walker->steps > RECORDS_MOST)
+    if (next == trail->mark || ++walker->steps > STATS_RECORDS_MOST)
         return false;
     trail->length++;
     if ((trail->length & (trail->length - 1)) == 0)
@@ -76,8 +76,8 @@ static bool visit_socket(struct walker *walker, void *theirs)
     show(walker, theirs, &record);
 
     /* The list may be changing, so a bad link only ends it. */
-    record.tag = TAG_GROUP;
-    for (const struct stats_group *next = record.socket.groups;
+    const struct stats_group *next = record.socket.groups;
+    for (record = (struct stats_record){.tag = TAG_GROUP};
          next && may_step(walker, &trail, next) &&
          walk->fetch(walk, next, &record.group, sizeof record.group);
          next = record.group.next)
@@ -137,9 +137,22 @@ bool stats_walk(struct stats_walk *walk, enum stats_request request)
         return false;
 
     struct walker walker = {walk, request, process->generation, 0};
+    uint32_t zeroings = (process->zeroings + 1) | 1;
+    if (request == STATS_ZERO)
+        walk->store(walk, &walk->root->zeroings, &zeroings, sizeof zeroings);
     show(&walker, walk->root, &record);
     if (walk->fetch(walk, process->private_bytes, &memory.private_bytes, sizeof(uint64_t)))
         walk->take(walk, &memory);
-    return visit_pool(&walker, process->sockets, visit_socket) &&
-           visit_pool(&walker, process->threads, visit_thread);
+    bool sound = visit_pool(&walker, process->sockets, visit_socket) &&
+                 visit_pool(&walker, process->threads, visit_thread);
+    zeroings++;
+    if (request == STATS_ZERO)
+        walk->store(walk, &walk->root->zeroings, &zeroings, sizeof zeroings);
+    return sound;
+}
+
+const char *stats_listener_name(char name[STATS_NAME_ROOM], int pid)
+{
+    snprintf(name, STATS_NAME_ROOM, "stats/%d/%d", STATS_VERSION, pid);
+    return name;
 }

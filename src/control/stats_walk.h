@@ -3,6 +3,9 @@
 
 #include "control/stats.h"
 
+/* Far more than a process can have descriptors for. */
+#define STATS_RECORDS_MOST (1 << 22)
+
 enum stats_tag {
     TAG_PROCESS,
     TAG_PRIVATE_BYTES,
@@ -39,6 +42,10 @@ enum stats_request {
 /* Carries out the request, and shows take() each record as it then is. Returns false if they cannot
  * be read, are of another version, or make no sense. */
 bool stats_walk(struct stats_walk *walk, enum stats_request request);
+
+/* Where a process answers those who may not read its memory: see proc/answer.h. */
+#define STATS_NAME_ROOM 32
+const char *stats_listener_name(char name[STATS_NAME_ROOM], int pid);
 
 /* Each record begins, from `from`, with this many counters that only grow. */
 struct counter_span {

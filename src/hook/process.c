@@ -201,14 +201,26 @@ HOOK int daemon(int keep_folder, int keep_descriptors)
     return real(daemon)(keep_folder, keep_descriptors);
 }
 
+static void finish(bool flush)
+{
+    bool passed = report_exit();
+
+    sock_exit();
+    if (passed)
+        return;
+    if (flush)
+        fflush(NULL);
+    sys(exit_group, EXIT_NOT_FAST);
+}
+
 __attribute__((destructor)) void before_exit(void)
 {
-    sock_exit();
+    finish(true);
 }
 
 HOOK void _exit(int status)
 {
-    before_exit();
+    finish(false);
     for (;;)
         sys(exit_group, status);
 }

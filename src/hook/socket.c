@@ -7,20 +7,25 @@
 #include "hook/hook.h"
 #include "proc/process.h"
 #include "sock/api.h"
+#include "sock/sdp.h"
 #include "wait/spin.h"
 
-HOOK int socket(int family, int type, int protocol)
+HOOK int socket(int asked_family, int type, int protocol)
 {
-    int fd = real(socket)(family, type, protocol);
     int kind = type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int family = kind == SOCK_STREAM ? sdp_ip_family(asked_family) : asked_family;
+    int fd = real(socket)(family, type, protocol);
+    struct sock *stream = NULL;
     bool is_ip = family == AF_INET || family == AF_INET6;
 
     if (fd >= 0 && is_ip && kind == SOCK_STREAM && (!protocol || protocol == IPPROTO_TCP))
-        sock_create(fd, STATS_TCP, &stream_ops);
+        stream = sock_create(fd, STATS_TCP, &stream_ops);
     else if (fd >= 0 && is_ip && kind == SOCK_DGRAM && (!protocol || protocol == IPPROTO_UDP))
         sock_create(fd, STATS_UDP, &datagram_ops);
     else
         table_forget(fd);
+    if (stream)
+        stream->sdp = family != asked_family;
     return fd;
 }
 
@@ -67,8 +72,9 @@ HOOK int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
 {
     struct sock *sock = sock_use(fd);
 
-    return sock ? (int)sys_to_libc(sock->ops->bind(sock, fd, name.__sockaddr__, size))
-                : real(bind)(fd, name, size);
+    return sock
+               ? (int)sys_to_libc(sdp_give_name(sock, fd, name.__sockaddr__, size, sock->ops->bind))
+               : real(bind)(fd, name, size);
 }
 
 HOOK int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
@@ -76,7 +82,8 @@ HOOK int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t size)
     struct sock *sock = sock_use(fd);
 
     self.kernel_calls++;
-    return sock ? (int)sys_to_libc(sock->ops->connect(sock, fd, name.__sockaddr__, size))
+    return sock ? (int)sys_to_libc(
+                      sdp_give_name(sock, fd, name.__sockaddr__, size, sock->ops->connect))
                 : real(connect)(fd, name, size);
 }
 HOOK_ALIAS(__connect, connect);

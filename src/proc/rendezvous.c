@@ -5,6 +5,7 @@
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 
+#include "proc/answer.h"
 #include "proc/lock.h"
 #include "proc/process.h"
 #include "proc/service.h"
@@ -129,6 +130,8 @@ static void *run(void *unused)
     self.is_library = true;
     thread.tid = (int)sys(gettid);
     bool ready = set_up(&signals);
+    if (ready)
+        answer_start();
     lock_take(&leaf_lock);
     thread.open = ready;
     lock_release(&leaf_lock);

@@ -134,7 +134,8 @@ static void request_audit(void)
 static bool should_end(uint64_t now, enum service_need need)
 {
     lock_take(&service.lock);
-    if (need != SERVICE_UNNEEDED)
+    /* `shunt on` may have no other way in than the rendezvous thread. */
+    if (need != SERVICE_UNNEEDED || load_relaxed(&stats.off))
         service.needed_at = now;
     if (now > service.needed_at + IDLE_EXIT)
         service.phase = PHASE_STOPPING;
@@ -172,6 +173,9 @@ static void *run(void *unused)
     self.is_library = true;
     service.tid = (int)sys(gettid);
     sys(prctl, PR_SET_NAME, "shunt-service");
+    if (settings.binds_threads &&
+        sys(sched_setaffinity, 0, sizeof settings.thread_cpus, settings.thread_cpus) < 0)
+        log_at(LOG_WARN, "--thread-cpus names no CPU that this process may use");
     if (rendezvous_start(make_life)) {
         watch_own_death();
         set_phase(PHASE_RUNNING);

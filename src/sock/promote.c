@@ -26,6 +26,8 @@ void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason)
         stats.promotions += promoted;
         stats.retreats += !promoted && reason;
     }
+    if (promoted)
+        sock->shortfall = (struct shortfall){0};
     sock->promoted = promoted;
     sock->stats.path = path;
     sock->stats.reason = reason;
@@ -199,6 +201,8 @@ bool sock_promote(struct sock *sock, int fd, uint64_t wait_ns)
 
 void sock_warm(struct sock *sock, int fd, size_t bytes)
 {
+    if (unlikely(settings.report | settings.require_fast))
+        report_call(sock, fd);
     if (sock->hot || sock->threshold == NEVER)
         return;
     sock->heat += 1 + (uint32_t)(bytes / BYTES_FOR_A_MESSAGE);

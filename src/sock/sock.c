@@ -83,6 +83,7 @@ static void adopt(struct sock *sock)
     sock->send.lock = sock->receive.lock = (struct biased){0};
     sock->send.in_kernel = sock->receive.in_kernel = 0;
     sock->sleepers = sock->heat = 0;
+    sock->shortfall = (struct shortfall){0};
     sock->file.counted = false;
     sock->watcher = NULL;
     sock_change_begin(sock);
@@ -168,14 +169,6 @@ static void before_close(struct file *file, int fd)
         await_spinners(sock);
 }
 
-static void add_counts(struct stats_count *sum, const struct stats_count *counts)
-{
-    sum->bytes += counts->bytes;
-    sum->messages += counts->messages;
-    sum->eagains += counts->eagains;
-    sum->errors += counts->errors;
-}
-
 static void closed(struct file *file, int fd, bool open)
 {
     struct sock *sock = sock_of(file);
@@ -187,6 +180,7 @@ static void closed(struct file *file, int fd, bool open)
     }
 
     adopt(sock);
+    report_close(sock, open ? fd : -1);
     if (sock->watcher) {
         if (!open)
             sock->watcher->fd = -1;
@@ -203,10 +197,8 @@ static void closed(struct file *file, int fd, bool open)
     biased_forget(&sock->send.lock, HOLD_SEND);
 
     stats.closed_drops += sock->stats.drops;
-    add_counts(&stats.closed_sent.fast, &sock->stats.sent.fast);
-    add_counts(&stats.closed_sent.kernel, &sock->stats.sent.kernel);
-    add_counts(&stats.closed_received.fast, &sock->stats.received.fast);
-    add_counts(&stats.closed_received.kernel, &sock->stats.received.kernel);
+    stats_add(&stats.closed_sent, &sock->stats.sent);
+    stats_add(&stats.closed_received, &sock->stats.received);
     /* Whoever was handed the socket may still use it. */
     file->counted &= !sock->pinned;
     share_leave(file);

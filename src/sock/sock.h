@@ -7,6 +7,7 @@
 
 #include "path/path.h"
 #include "sock/io.h"
+#include "sock/report.h"
 #include "sock/table.h"
 
 /* One direction. */
@@ -40,6 +41,8 @@ struct sock {
     bool promoted;            /* waits must ask ops->ready */
     bool nonblocking;         /* known while it is hot */
     bool accepted;
+    bool sdp; /* made as AF_INET_SDP, so its addresses may have that family */
+    struct shortfall shortfall;
 
     /* For the kind's own use; zero in a new socket. */
     _Alignas(8) char state[64];

@@ -206,9 +206,12 @@ unsigned watch_ready(struct watch *watch, struct edges *edges)
 
     sock_lock(sock, false);
     unsigned found = sock->ops->ready(sock, watch->wanted.events, edges);
-    /* A read since the last edge may have left the program waiting for the next. */
+    /* A read since the last edge may have left the program waiting for the next. Counters that are
+     * being zeroed, or have been, must never seem unchanged. */
+    uint64_t zeroings = load_acquire(&stats.zeroings);
     if (edges)
-        edges->news += sock->stats.received.fast.messages + sock->stats.received.fast.eagains +
+        edges->news += (zeroings % 2 ? clock_now() : zeroings << 40) +
+                       sock->stats.received.fast.messages + sock->stats.received.fast.eagains +
                        sock->stats.received.kernel.messages;
     sock_unlock(sock, false);
     return found;

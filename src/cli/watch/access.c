@@ -3,15 +3,18 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/meeting.h"
 #include "cli/command.h"
 #include "cli/watch/kernel.h"
+#include "control/keeper.h"
 
+#define PATIENCE_MS 5000
 #define DATA_MOST (1 << 20) /* of the library's writable mapping */
 
 struct reader {
@@ -125,9 +128,46 @@ static enum access read_memory(struct reader *reader, enum stats_request request
     return result;
 }
 
+/* Returns a memfd of records, or -1. Anyone may take a name, so the kernel says who has this one.
+ */
+static int ask(pid_t pid, enum stats_request request)
+{
+    char name[STATS_NAME_ROOM];
+    struct keeper_message reply = {0};
+    int link = meeting_connect(stats_listener_name(name, (int)proc_status(pid, "NSpid:")));
+
+    if (link < 0)
+        return -1;
+    bool answered = meeting_credentials(link).pid == pid &&
+                    keeper_send(link, &(struct keeper_message){.op = (uint8_t)request}) == 0 &&
+                    poll(&(struct pollfd){link, POLLIN, 0}, 1, PATIENCE_MS) == 1 &&
+                    keeper_receive(link, &reply) == 0;
+    close(link);
+    if (answered && reply.fd_count == 1 && fcntl(reply.fds[0], F_GET_SEALS) >= 0)
+        return reply.fds[0];
+    keeper_close_fds(&reply);
+    return -1;
+}
+
+static enum access read_answer(struct reader *reader, enum stats_request request)
+{
+    struct stats_record record;
+    int records = ask(reader->process->pid, request);
+    size_t count = 0;
+
+    if (records < 0)
+        return ACCESS_DENIED;
+    while (count < STATS_RECORDS_MOST && pread(records, &record, sizeof record,
+                                               (off_t)(count++ * sizeof record)) == sizeof record)
+        take(&reader->walk, &record);
+    close(records);
+    return count < STATS_RECORDS_MOST ? ACCESS_DONE : ACCESS_GARBLED;
+}
+
 enum access access_process(struct process_reading *process, enum stats_request request)
 {
     struct reader reader = {{NULL, fetch, store, take}, process, -1};
+    enum access result = read_memory(&reader, request);
 
-    return read_memory(&reader, request);
+    return result == ACCESS_DENIED ? read_answer(&reader, request) : result;
 }

@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "cli/command.h"
+#include "shunt.h"
 
 #define PATH_ROOM 64
 
@@ -190,7 +191,9 @@ static void describe(struct process_reading *process, const struct kernel_table 
         }
         socket->stats.local = found->local;
         socket->stats.peer = found->peer;
-        socket->stats.drops += found->drops;
+        /* A fast path may have the kernel drop its copies, which the library sorts out. */
+        if (socket->stats.path == SHUNT_PATH_KERNEL && found->drops > socket->stats.kernel_drops)
+            socket->stats.drops += found->drops - socket->stats.kernel_drops;
         socket->state = (uint8_t)found->state;
         socket->unread = found->unread;
         socket->unsent = found->unsent;

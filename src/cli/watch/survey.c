@@ -104,7 +104,8 @@ struct survey survey_take(const char *choice, enum stats_request request)
     static const char *const troubles[] = {
         [ACCESS_DONE] = "is not running",
         [ACCESS_PLAIN] = "is not running under Shunt: start it with shunt run",
-        [ACCESS_DENIED] = "may not be read by this user: try its owner, or root",
+        [ACCESS_DENIED] =
+            "may not be read by this user: try root, or its owner while it has a hot socket",
         [ACCESS_GARBLED] = "has another version of Shunt, or its statistics are damaged",
     };
     struct survey survey = {.time = clock_now()};

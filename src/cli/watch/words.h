@@ -1,17 +1,8 @@
-/* The names of things, the same in every view. Texts are returned by value, and so last until the
- * end of the statement. */
+/* The names of things, the same in every view. */
 #pragma once
 
+#include "base/words.h"
 #include "cli/watch/survey.h"
-
-struct words {
-    char text[64];
-};
-
-struct words ip_words(const struct in6_addr *ip);
-
-/* "192.0.2.1:80" or "[2001:db8::1]:80", with * for what is not set. */
-struct words address_words(const struct address *address);
 
 /* Three figures and a suffix: "999", "1.20k", "34.5M". */
 struct words short_words(double number);

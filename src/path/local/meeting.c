@@ -1,10 +1,5 @@
 #include "path/local/peer.h"
 
-#include <fcntl.h>
-#include <stdio.h>
-#include <sys/un.h>
-
-#define OVERFLOW_UID 65534
 #define GREETING_MAGIC 0x544e4853 /* "SHNT" */
 
 enum step {
@@ -19,60 +14,6 @@ struct greeting {
 };
 
 static const struct greeting greeting = {GREETING_MAGIC, LOCAL_VERSION};
-
-static int open_named(const char *name, bool listening)
-{
-    struct sockaddr_un address = {AF_UNIX, ""};
-    size_t length =
-        (size_t)snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "shunt/%s", name);
-    size_t size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-    int fd = (int)sys(socket, AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0);
-    if (fd < 0)
-        return fd;
-
-    long error = listening ? sys(bind, fd, &address, size) : sys(connect, fd, &address, size);
-    if (listening && !error)
-        error = sys(listen, fd, SOMAXCONN);
-    if (error)
-        sys(close, fd);
-    return error ? (int)error : fd;
-}
-
-int meeting_listen(const char *name)
-{
-    return open_named(name, true);
-}
-
-int meeting_connect(const char *name)
-{
-    return open_named(name, false);
-}
-
-/* Inside a user namespace, all the users that it does not map look like one. */
-static bool all_users_are_mapped(void)
-{
-    char map[64] = "";
-    long fd = sys(openat, AT_FDCWD, "/proc/self/uid_map", O_RDONLY);
-
-    sys(read, fd, map, sizeof map - 1);
-    sys(close, fd);
-    return strstr(map, " 4294967295\n");
-}
-
-static struct ucred credentials(int fd)
-{
-    struct ucred peer = {.uid = (uid_t)-1};
-
-    sys_get_option(fd, SOL_SOCKET, SO_PEERCRED, &peer, sizeof peer);
-    return peer;
-}
-
-bool meeting_is_with(int fd, uint32_t owner)
-{
-    uint32_t uid = credentials(fd).uid;
-
-    return uid == 0 || (uid == owner && (uid != OVERFLOW_UID || all_users_are_mapped()));
-}
 
 union one_descriptor {
     struct cmsghdr header;
@@ -157,7 +98,7 @@ static void on_message(struct source *source)
 
 bool meeting_begin(struct meeting *meeting, int fd, const struct meeting_ops *ops)
 {
-    *meeting = (struct meeting){.uid = credentials(fd).uid, .ops = ops};
+    *meeting = (struct meeting){.uid = meeting_credentials(fd).uid, .ops = ops};
     if (!rendezvous_watch(&meeting->source, fd, on_message))
         return false;
     /* If the peer has already gone, its greeting or the hang-up says why. */

@@ -5,6 +5,7 @@
  * connection is the user's. It need not be kept: a peer's death shows in its life page. */
 #pragma once
 
+#include "base/meeting.h"
 #include "path/path.h"
 #include "proc/rendezvous.h"
 #include "proc/service.h"
@@ -78,13 +79,6 @@ struct meeting_ops {
     /* The peer hung up or broke the protocol; the meeting has been ended. */
     void (*failed)(struct meeting *meeting, enum reason reason);
 };
-
-/* Each returns a non-blocking descriptor or -errno. A name is at most 96 characters. */
-int meeting_listen(const char *name);
-int meeting_connect(const char *name);
-
-/* Whether the process at the other end of `fd` is root or the user `owner`. */
-bool meeting_is_with(int fd, uint32_t owner);
 
 /* Takes over the connection `fd`. */
 bool meeting_begin(struct meeting *meeting, int fd, const struct meeting_ops *ops);
