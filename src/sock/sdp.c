@@ -36,7 +36,8 @@ static void copy_options(int from, int to)
             value[0] /= 2; /* the kernel doubles it */
         sys(setsockopt, to, level, name, value, sizeof value);
     }
-    sys(fcntl, to, F_SETFL, sys(fcntl, from, F_GETFL));
+    long status = sys(fcntl, from, F_GETFL);
+    sys(fcntl, to, F_SETFL, status);
 }
 
 /* Puts a socket of another family under the descriptor, unless something else knows the old one. */
@@ -51,7 +52,8 @@ static struct sock *change_family(struct sock *sock, int fd, int family)
     if (other < 0)
         return sock;
     copy_options(fd, other);
-    sys(dup3, other, fd, sys(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+    long flags = sys(fcntl, fd, F_GETFD);
+    sys(dup3, other, fd, flags & FD_CLOEXEC ? O_CLOEXEC : 0);
     sys(close, other);
     sock = sock_create(fd, STATS_TCP, &stream_ops);
     if (sock)
