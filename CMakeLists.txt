@@ -26,6 +26,7 @@ if(SHUNT_SANITIZE)
 endif()
 
 add_subdirectory(src)
+add_subdirectory(examples/feed)
 add_subdirectory(packaging)
 
 if(SHUNT_TESTS)
