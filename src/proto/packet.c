@@ -20,12 +20,6 @@ static void put_sum(uint8_t *at, uint16_t sum)
     memcpy(at, &sum, sizeof sum);
 }
 
-static void map_ipv4(struct address *address, const uint8_t *at)
-{
-    address->ip.s6_addr16[5] = 0xffff;
-    memcpy(&address->ip.s6_addr[12], at, 4);
-}
-
 /* Both return the size of the whole packet, or 0. */
 static size_t parse_ipv4(const uint8_t *ip, struct packet *packet)
 {
@@ -33,8 +27,8 @@ static size_t parse_ipv4(const uint8_t *ip, struct packet *packet)
         return 0;
     packet->tos = ip[1];
     packet->ttl = ip[8];
-    map_ipv4(&packet->source, ip + 12);
-    map_ipv4(&packet->destination, ip + 16);
+    packet->source = address_from_ip(ip + 12, false, 0);
+    packet->destination = address_from_ip(ip + 16, false, 0);
     return get16(ip + 2);
 }
 

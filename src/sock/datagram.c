@@ -10,7 +10,7 @@
 /* A hot socket that no path carries turns cold after this long without traffic. */
 #define QUIET_FOR (5 * SECOND)
 
-static const struct datagram_path *const paths[] = {&local_datagram_path};
+static const struct datagram_path *const paths[] = {&local_datagram_path, &wire_datagram_path};
 
 _Static_assert(COUNT_OF(paths) <= DATAGRAM_PATHS, "each may have a flow");
 

@@ -7,7 +7,10 @@
  *   on_egress   copies the headers of a packet that the kernel sends, when asked.
  *
  * An admission lapses after WIRE_TRUST_NS, and the next datagram goes round through the kernel to
- * renew it. It ends in the same ring, so the order holds. */
+ * renew it. It ends in the same ring, so the order holds.
+ *
+ * Packets are reached through helpers alone: arithmetic on their pointers would need CAP_PERFMON.
+ */
 #include <linux/bpf.h>
 #include <linux/if_ether.h>
 #include <linux/if_packet.h>
@@ -358,17 +361,16 @@ int on_ingress(struct __sk_buff *skb)
 SEC("xdp.frags")
 int on_xdp(struct xdp_md *xdp)
 {
-    uint8_t *frame = (uint8_t *)(long)xdp->data, *end = (uint8_t *)(long)xdp->data_end;
-    uint64_t size = bpf_xdp_get_buff_len(xdp);
+    struct ethhdr link = {0};
     int device = device_of(xdp->ingress_ifindex);
     uint32_t queue = device * WIRE_QUEUES + xdp->rx_queue_index;
     struct parsed packet = {0};
     union head head = {0};
 
-    if (frame + ETH_HLEN > end || device < 0 || xdp->rx_queue_index >= WIRE_QUEUES ||
-        (frame[0] & 1) || !bpf_map_lookup_elem(&queues, &queue))
+    if (device < 0 || xdp->rx_queue_index >= WIRE_QUEUES || !bpf_map_lookup_elem(&queues, &queue) ||
+        bpf_xdp_load_bytes(xdp, 0, &link, sizeof link) || (link.h_dest[0] & 1))
         return XDP_PASS;
-    uint16_t type = ((struct ethhdr *)frame)->h_proto;
+    uint16_t type = link.h_proto;
     if (type == bpf_htons(ETH_P_IP)) {
         if (bpf_xdp_load_bytes(xdp, ETH_HLEN, &head, IPV4_HEAD) || !is_ipv4(&head))
             return XDP_PASS;
@@ -383,7 +385,7 @@ int on_xdp(struct xdp_md *xdp)
 
     /* What does not fit goes on to the ring: by on_ingress for a connection, else by on_socket. */
     struct wire_backlog *backlog = &shared.backlogs[queue % (WIRE_DEVICES * WIRE_QUEUES)];
-    if (size > WIRE_FRAME_ROOM || size > end - frame ||
+    if (bpf_xdp_get_buff_len(xdp) > WIRE_FRAME_ROOM ||
         backlog->given - backlog->returned >= WIRE_RECEIVE_FRAMES)
         packet.whole = false;
 
@@ -401,7 +403,7 @@ int on_xdp(struct xdp_md *xdp)
     backlog->given++;
     label.passed = slot->passed;
     label.ring_position = bpf_ringbuf_query(&ring, BPF_RB_PROD_POS);
-    __builtin_memcpy(frame, &label, sizeof label);
+    bpf_xdp_store_bytes(xdp, 0, &label, sizeof label);
     wake(slot, state);
     return bpf_redirect_map(&queues, queue, XDP_DROP);
 }

@@ -1,0 +1,390 @@
+/* The wire path for datagrams.
+ *
+ * As on a lane, nobody sleeps here: a reader that is about to sleep unsteers its tap, or marks its
+ * bell, and BPF then leaves datagrams to the real socket. BPF counts those, and each letter carries
+ * the count, so the two queues merge in the order of arrival. */
+#include "base/sys.h"
+#include "path/wire/inbox.h"
+#include "path/wire/routes.h"
+#include "path/wire/state.h"
+#include "proc/process.h"
+
+/* For this long after it turns hot, a socket is checked at every tick for traffic on the wire. */
+#define EAGER_FOR SECOND
+
+_Static_assert(sizeof(struct wire_set_bell) == sizeof(struct bell) &&
+                   offsetof(struct wire_set_bell, asleep) == offsetof(struct bell, asleep),
+               "BPF rings a struct bell");
+
+struct reply_address {
+    uint32_t source, ours;
+};
+
+struct wire_datagrams {
+    struct datagram_flow flow;
+    const struct datagram_socket *socket;
+    struct wire_tap tap;
+    struct inbox *inbox;
+    uint64_t opened;
+    bool finished; /* it was refused, or has retreated */
+
+    /* Under wire_lock. */
+    uint32_t limit;
+    uint64_t arrivals;
+
+    /* Under the receiving lock. */
+    struct datagram_route route; /* these four are of the letter last peeked */
+    uint64_t position;
+    uint32_t size, passed;
+    bool counting;        /* `kernel_base` is known */
+    uint32_t kernel_base; /* added to the socket's kernel_reads, gives BPF's count of those */
+    uint32_t news;        /* of the kernel, at the last look */
+    bool armed, rings;
+    uint32_t replies_generation;
+    struct reply_address replies[8];
+
+    struct routes routes;
+};
+
+static struct pool pool = POOL_OF(struct wire_datagrams);
+
+static struct wire_datagrams *of(struct datagram_flow *flow)
+{
+    return container_of(flow, struct wire_datagrams, flow);
+}
+
+static uint64_t stamp_of(const struct wire_frame *frame)
+{
+    if (likely(!frame->arrival))
+        return clock_read(CLOCK_REALTIME_COARSE);
+    uint64_t leap = clock_read(CLOCK_TAI) + SECOND / 2 - datagram_now();
+    return frame->arrival - leap / SECOND * SECOND;
+}
+
+static void deliver(struct wire_tap *tap, const struct wire_frame *frame)
+{
+    struct wire_datagrams *me = container_of(tap, struct wire_datagrams, tap);
+    const struct packet *packet = &frame->packet;
+    struct letter letter = {
+        .route = {packet->source,
+                  packet->destination,
+                  (uint32_t)frame->ifindex,
+                  {packet->destination.ip.s6_addr32[3]}},
+        .stamp = stamp_of(frame),
+        .size = packet->payload_size,
+        .passed = frame->passed,
+    };
+
+    store_relaxed(&me->flow.diverted, me->flow.diverted + frame->diverted);
+    if (inbox_put(me->inbox, me->limit, &letter, packet->transport + UDP_HEADER_SIZE))
+        store_release(&me->arrivals, me->arrivals + 1);
+    else
+        store_relaxed(&me->flow.drops, me->flow.drops + 1);
+}
+
+static void learned(struct wire_tap *tap, const struct wire_route *route, const struct packet *sent)
+{
+    routes_learn(&container_of(tap, struct wire_datagrams, tap)->routes, route, sent);
+}
+
+static const struct wire_tap_ops tap_ops = {.deliver = deliver, .learned = learned};
+
+static bool is_loopback(const struct address *address)
+{
+    return address_is_ipv4(address) ? address->ip.s6_addr[12] == IN_LOOPBACKNET
+                                    : IN6_IS_ADDR_LOOPBACK(&address->ip);
+}
+
+static struct datagram_flow *open_flow(const struct datagram_socket *socket, int fd)
+{
+    (void)fd;
+    if (!(settings.paths & 1U << SHUNT_PATH_WIRE) || is_loopback(&socket->local))
+        return NULL;
+    struct wire_datagrams *me = heap_get(&pool);
+    if (!me)
+        return NULL;
+    me->flow = (struct datagram_flow){.path = &wire_datagram_path, .reason = REASON_MEETING};
+    me->socket = socket;
+    me->tap.ops = &tap_ops;
+    me->opened = clock_now();
+    socket->notify(socket->owner);
+    return &me->flow;
+}
+
+static void changed(struct datagram_flow *flow, int fd, const struct in6_addr *group)
+{
+    struct wire_datagrams *me = of(flow);
+    struct wire_slot *slot = me->tap.slot;
+
+    if (!slot || group)
+        return;
+    routes_forget(&me->routes);
+    store_relaxed(&slot->stamps, me->socket->stamps);
+    store_relaxed(&slot->sole, !sys_option(fd, SOL_SOCKET, SO_REUSEADDR) &&
+                                   !sys_option(fd, SOL_SOCKET, SO_REUSEPORT));
+    fetch_add(&slot->epoch, 1);
+
+    /* What has already arrived was under the old limit. */
+    wire_pump();
+    lock_take(&wire_lock);
+    me->limit = me->socket->receive_limit;
+    me->inbox = inbox_fit(me->inbox, me->limit);
+    lock_release(&wire_lock);
+}
+
+static bool send_datagram(struct datagram_flow *flow, int fd, const struct datagram_name *to,
+                          struct iov_cursor data, size_t size)
+{
+    struct wire_datagrams *me = of(flow);
+
+    (void)fd;
+    return me->tap.slot && routes_send(&me->routes, &me->tap, to, data, size);
+}
+
+static void sent_kernel(struct datagram_flow *flow, int fd, const struct datagram_name *to,
+                        long result)
+{
+    struct wire_datagrams *me = of(flow);
+
+    (void)result;
+    routes_sent_kernel(&me->routes, &me->tap, fd, to);
+    if (me->routes.table && !flow->carries)
+        me->socket->notify(me->socket->owner);
+}
+
+/* For a group's datagram, IP_PKTINFO names the address that an answer would come from. */
+static uint32_t reply_address(struct wire_datagrams *me, uint32_t source)
+{
+    struct reply_address *known = &me->replies[ntohl(source) % COUNT_OF(me->replies)];
+
+    if (me->tap.slot && me->replies_generation != wire_generation()) {
+        me->replies_generation = wire_generation();
+        memset(me->replies, 0, sizeof me->replies);
+    }
+    if (known->source != source) {
+        struct sockaddr_in name = {AF_INET, htons(1), {source}, {0}};
+        socklen_t size = sizeof name;
+        long probe = sys(socket, AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+        bool found = !sys(connect, probe, &name, size) && !sys(getsockname, probe, &name, &size);
+        sys(close, probe);
+        *known = (struct reply_address){source, found ? name.sin_addr.s_addr : 0};
+    }
+    return known->ours;
+}
+
+/* A bell is rung before the packet is copied, and not again. */
+static void catch_up(struct wire_datagrams *me)
+{
+    if (me->rings)
+        wire_catch_up(&me->tap);
+    else
+        wire_pump();
+}
+
+/* An ICMP error moves the generation on, and may have left the socket an error to report. */
+static bool kernel_has_news(struct wire_datagrams *me)
+{
+    uint32_t before = me->news;
+
+    me->news = load_acquire(&me->tap.slot->passed) + wire_generation();
+    return me->news != before;
+}
+
+static enum datagram_look peek(struct datagram_flow *flow, struct datagram *datagram)
+{
+    struct wire_datagrams *me = of(flow);
+
+    if (!me->inbox)
+        return DATAGRAM_NONE;
+    const struct letter *letter = inbox_peek(me->inbox, &me->position);
+    if (!letter && me->tap.slot) {
+        catch_up(me);
+        letter = inbox_peek(me->inbox, &me->position);
+        if (!letter && kernel_has_news(me))
+            return DATAGRAM_IN_KERNEL;
+    }
+    if (!letter)
+        return DATAGRAM_NONE;
+
+    me->size = letter->size;
+    me->passed = letter->passed;
+    int32_t ahead = (int32_t)(me->passed - me->kernel_base - me->socket->kernel_reads);
+    *datagram = (struct datagram){letter->data, &letter->route, letter->stamp, me->size,
+                                  .after_kernel = !me->counting || ahead > 0};
+    if (me->socket->packet_info && address_is_ipv4(&letter->route.source) &&
+        address_is_multicast(&letter->route.destination)) {
+        me->route = letter->route;
+        me->route.specific.s_addr = reply_address(me, me->route.source.ip.s6_addr32[3]);
+        datagram->route = &me->route;
+    }
+    return DATAGRAM_FOUND;
+}
+
+static bool consume(struct datagram_flow *flow, bool lend)
+{
+    struct wire_datagrams *me = of(flow);
+    uint32_t base = me->passed - me->socket->kernel_reads;
+
+    /* The kernel has given all that it had before this one; any that are missing it has dropped. */
+    (void)lend;
+    if (!me->counting || (int32_t)(base - me->kernel_base) > 0)
+        me->kernel_base = base;
+    me->counting = true;
+    return inbox_take(me->inbox, me->position, me->size);
+}
+
+static uint64_t arrivals(struct datagram_flow *flow)
+{
+    catch_up(of(flow));
+    return load_acquire(&of(flow)->arrivals);
+}
+
+static void steer(struct wire_datagrams *me)
+{
+    if (me->flow.carries && !me->armed)
+        wire_steer(&me->tap);
+    else
+        wire_unsteer(&me->tap);
+}
+
+static void arm(struct datagram_flow *flow, struct sleep_plan *plan)
+{
+    of(flow)->armed = plan != NULL;
+    steer(of(flow));
+}
+
+static bool bells(struct datagram_flow *flow, void (*visit)(void *context, struct bell_pull pull),
+                  void *context)
+{
+    struct wire_datagrams *me = of(flow);
+
+    me->rings = visit && me->tap.slot;
+    if (!me->tap.slot)
+        return true;
+    store_relaxed(&me->tap.slot->rings, me->rings);
+    full_fence();
+    if (visit)
+        visit(context,
+              (struct bell_pull){(struct bell *)&wire.shared->set_bells[me->tap.index / 64],
+                                 UINT64_C(1) << me->tap.index % 64});
+    return true;
+}
+
+static bool uses_wire(const struct wire_datagrams *me)
+{
+    return load_relaxed(&me->tap.slot->heard) || load_relaxed(&me->routes.table);
+}
+
+static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
+{
+    struct wire_datagrams *me = of(flow);
+
+    wire_pump();
+    if (me->finished)
+        return false;
+    *again |= !flow->carries && now < me->opened + EAGER_FOR;
+    if (!process_is_clean())
+        return audit_verdict() != VERDICT_PENDING;
+    if (me->tap.slot)
+        return !flow->carries && uses_wire(me);
+
+    /* The slow part of the first claim, while the program can still use the socket. */
+    wire_open(false);
+    return true;
+}
+
+static void finish(struct wire_datagrams *me, int fd)
+{
+    if (me->tap.slot && fd >= 0)
+        sys_set_option(fd, SOL_SOCKET, SO_DETACH_BPF, 0);
+    wire_release(&me->tap);
+    routes_forget(&me->routes);
+    me->finished = true;
+}
+
+static enum reason claim(struct wire_datagrams *me, int fd)
+{
+    me->inbox = inbox_fit(me->inbox, me->socket->receive_limit);
+    enum reason reason = me->inbox ? wire_claim(&me->tap, fd) : REASON_RESOURCES;
+
+    changed(&me->flow, fd, NULL);
+    return reason;
+}
+
+static void tick(struct datagram_flow *flow, int fd, uint64_t now)
+{
+    struct wire_datagrams *me = of(flow);
+    enum reason refusal = REASON_NONE;
+
+    (void)now;
+    if (me->finished || (!process_is_clean() && audit_verdict() == VERDICT_PENDING))
+        return;
+    if (!process_is_clean())
+        refusal = REASON_UNSEEN;
+    else if (!me->tap.slot)
+        refusal = claim(me, fd);
+
+    /* Letters that are left are still to be read, so a flow that carried goes on doing so. */
+    if (refusal)
+        finish(me, fd);
+    else
+        flow->carries |= uses_wire(me);
+    flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : REASON_OFF_WIRE;
+    steer(me);
+}
+
+/* A group's datagrams cannot go back, since every member would get them again. A fork child has yet
+ * to get the means to send. */
+static void write_back(struct wire_datagrams *me)
+{
+    for (const struct letter *letter; (letter = inbox_peek(me->inbox, &me->position));) {
+        if (address_is_multicast(&letter->route.destination) ||
+            (!wire.shared && (!process_is_self() || wire_open(false))) ||
+            !routes_loop_back(&letter->route, letter->data, letter->size))
+            return;
+        inbox_take(me->inbox, me->position, letter->size);
+    }
+}
+
+static enum retreat_result retreat(struct datagram_flow *flow, int fd, bool handing)
+{
+    struct wire_datagrams *me = of(flow);
+
+    finish(me, fd);
+    if (me->inbox && handing)
+        write_back(me);
+    return me->inbox && inbox_peek(me->inbox, &me->position) ? RETREAT_STRANDED : RETREAT_DONE;
+}
+
+/* The tap and the filter stay the parent's. */
+static void inherit(struct datagram_flow *flow)
+{
+    finish(of(flow), -1);
+}
+
+static void close_flow(struct datagram_flow *flow, int fd, bool shared)
+{
+    struct wire_datagrams *me = of(flow);
+
+    finish(me, shared ? fd : -1);
+    inbox_free(me->inbox);
+    heap_put(&pool, me);
+}
+
+const struct datagram_path wire_datagram_path = {
+    .id = SHUNT_PATH_WIRE,
+    .open = open_flow,
+    .changed = changed,
+    .send = send_datagram,
+    .sent_kernel = sent_kernel,
+    .peek = peek,
+    .consume = consume,
+    .arrivals = arrivals,
+    .arm = arm,
+    .bells = bells,
+    .due = due,
+    .tick = tick,
+    .retreat = retreat,
+    .inherit = inherit,
+    .close = close_flow,
+};
