@@ -9,7 +9,7 @@
 
 /* A lane starts small, and doubles as far as its traffic needs. */
 #define LANE_SMALL ((uint64_t)16 * 1024)
-#define LANE_MOST_DOUBLINGS 5
+#define LANE_MOST_DOUBLINGS 6
 #define LANE_LARGE (LANE_SMALL << LANE_MOST_DOUBLINGS)
 
 /* In `head`: the sender is writing the unread bytes back, and the reader must leave them. */

@@ -4,6 +4,7 @@
 
 #include <linux/tcp.h>
 
+#include "path/local/bulk.h"
 #include "path/local/peer.h"
 #include "proto/lane.h"
 
@@ -26,6 +27,7 @@ struct sender {
     uint32_t kernel_calls; /* under way */
     bool outgrown;         /* to be doubled as soon as it is empty */
     bool started;
+    struct bulk bulk;
 
     /* For when there is no room: see await_reader(). */
     struct {

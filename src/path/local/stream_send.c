@@ -255,18 +255,24 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
 
 static NOINLINE void copy_in_pieces(struct sender *out, struct iov_cursor *data, size_t count)
 {
-    struct iovec spans[2];
+    for (uint64_t at = out->tail, end = at + count; at != end;) {
+        uint64_t offset = at & (out->size - 1);
+        struct iovec piece = iov_next(data, min_u64(end - at, out->size - offset));
 
-    lane_spans(out->ring, out->size, out->tail, count, spans);
-    iov_gather(data, spans[0].iov_base, spans[0].iov_len);
-    iov_gather(data, spans[1].iov_base, spans[1].iov_len);
+        if (piece.iov_len >= BULK_LEAST)
+            bulk_copy(&out->bulk, out->ring + offset, piece.iov_base, piece.iov_len);
+        else
+            copy_bytes(out->ring + offset, piece.iov_base, piece.iov_len);
+        at += piece.iov_len;
+    }
 }
 
 static ALWAYS_INLINE void publish(struct sender *out, struct iov_cursor *data, size_t count)
 {
     uint64_t tail = out->tail, offset = tail & (out->size - 1);
 
-    if (likely(count <= data->iov->iov_len - data->skip && offset + count <= out->size)) {
+    if (likely(count < BULK_LEAST && count <= data->iov->iov_len - data->skip &&
+               offset + count <= out->size)) {
         copy_bytes(out->ring + offset, (const char *)data->iov->iov_base + data->skip, count);
         data->skip += count;
     } else {
