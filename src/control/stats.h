@@ -25,7 +25,7 @@ enum stats_kind {
     STATS_UDP,
 };
 
-/* A multicast group that a socket has joined. The kernel tells only the socket's holder. */
+/* One join. A group may be listed too often or for too long, but is never missing. */
 struct stats_group {
     struct in6_addr ip;
     struct stats_group *next;

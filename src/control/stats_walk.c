@@ -50,6 +50,11 @@ static void zero_counters(struct stats_walk *walk, char *theirs, struct stats_re
 
     for (size_t at = span.from; span.count--; at += sizeof zero) {
         uint64_t *counter = (uint64_t *)((char *)&record->process + at), old = *counter;
+
+        /* The library copies these from the kernel's count, which cannot be reset. */
+        if (counter ==
+            (record->tag == TAG_PROCESS ? &record->process.closed_drops : &record->socket.drops))
+            continue;
         for (int try = 0; old && *counter >= old && try < ZERO_TRIES; try++)
             if (walk->store(walk, theirs + at, &zero, sizeof zero))
                 walk->fetch(walk, theirs + at, counter, sizeof zero);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/clock.h"
+#include "control/stats.h"
 #include "path/path.h"
 
 /* An address as the program names it. */
@@ -34,12 +35,6 @@ static inline uint64_t datagram_now(void)
     return clock_read(CLOCK_REALTIME);
 }
 
-/* One join. A group may be listed too often or for too long, but is never missing. */
-struct datagram_group {
-    struct in6_addr ip;
-    struct datagram_group *next;
-};
-
 /* What paths may know of a socket. It changes with both locks held, and outlives its flows. Options
  * that are not here either make no difference to a path or keep the socket on the kernel. */
 struct datagram_socket {
@@ -56,7 +51,7 @@ struct datagram_socket {
 
     /* These two change under leaf_lock as well. */
     bool only_joined[2]; /* IP_MULTICAST_ALL is off; IPV6_MULTICAST_ALL is */
-    struct datagram_group *groups;
+    struct stats_group *groups;
 
     /* IP_MULTICAST_IF, which the kernel does not give back whole. */
     uint32_t multicast_ifindex;

@@ -38,6 +38,16 @@ static int checked(const struct datagrams *datagrams, int fd)
     return sys_cookie(fd) == datagrams->details->socket.cookie ? fd : -1;
 }
 
+static void count_drops(struct sock *sock, int fd)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    uint32_t in_kernel = (uint32_t)max_u64(datagram_kernel_drops(fd), sock->stats.kernel_drops);
+    uint32_t drops = datagrams->details ? datagram_drops(datagrams, in_kernel) : in_kernel;
+
+    sock->stats.drops = drops;
+    sock->stats.kernel_drops = in_kernel;
+}
+
 static void describe(struct sock *sock, int fd)
 {
     struct datagrams *datagrams = datagrams_of(sock);
@@ -187,6 +197,8 @@ static void abandon(struct sock *sock, int fd, bool surely)
 
 static void inherit(struct sock *sock)
 {
+    if (datagrams_of(sock)->details)
+        sock->stats.groups = datagrams_of(sock)->details->socket.groups;
     each_flow (flow, datagrams_of(sock))
         flow->path->inherit(flow);
     if (sock->hot)
@@ -197,6 +209,9 @@ static void close_datagrams(struct sock *sock, int fd)
 {
     struct datagram_details *details = datagrams_of(sock)->details;
 
+    /* A socket that was made for one question and its answer is spared the call. */
+    if (!process.sandboxed && (details || sock->stats.received.kernel.messages > 1))
+        count_drops(sock, fd);
     if (!details)
         return;
     if (sock->hot)
@@ -248,7 +263,7 @@ static bool tick(struct sock *sock, uint64_t now)
     }
 
     if (has_had_traffic(sock, now) && sock->stats.received.kernel.messages)
-        sock->stats.drops = datagram_drops(datagrams, datagram_kernel_drops(sock->stats.fd));
+        count_drops(sock, sock->stats.fd);
     if (!sock->promoted && !is_selective(datagrams->details) &&
         now > datagrams->details->quiet_since + QUIET_FOR)
         sock_leave(sock, REASON_COLD);

@@ -92,7 +92,7 @@ static const struct option {
     EITHER_FAMILY(MCAST_MSFILTER, EFFECT_FILTER),
 };
 
-static struct pool group_pool = POOL_OF(struct datagram_group);
+static struct pool group_pool = POOL_OF(struct stats_group);
 
 static const struct option *find_option(int level, int name)
 {
@@ -117,11 +117,11 @@ static struct in6_addr group_of(const struct option *option, const char *value)
 
 static bool note_membership(struct datagram_socket *socket, const struct in6_addr *ip, bool joins)
 {
-    struct datagram_group **link = &socket->groups, *group;
+    struct stats_group **link = &socket->groups, *group;
 
     lock_take(&leaf_lock);
     if (joins && (group = pool_get(&group_pool))) {
-        *group = (struct datagram_group){*ip, *link};
+        *group = (struct stats_group){*ip, *link};
         *link = group;
     } else if (!joins) {
         while ((group = *link) && !IN6_ARE_ADDR_EQUAL(&group->ip, ip))
@@ -234,6 +234,7 @@ static bool note(struct sock *sock, int fd, const struct option *option, const v
         group = group_of(option, value);
         bool noted = option->effect == EFFECT_FILTER ||
                      note_membership(&details->socket, &group, option->effect == EFFECT_JOIN);
+        sock->stats.groups = details->socket.groups;
         datagram_changed(sock, fd, &group);
         return noted;
     default:

@@ -52,6 +52,22 @@ static void busy_on_kernel(const struct process_reading *process)
                    counts[reason] == 1 ? "is" : "are", reason_texts[reason].cause);
 }
 
+static void sleeping_reader(const struct process_reading *process)
+{
+    uint64_t fast = 0, slow = 0;
+
+    each_socket (socket, process)
+        if (socket->stats.path == SHUNT_PATH_LOCAL) {
+            fast += socket->stats.received.fast.messages;
+            slow += socket->stats.received.kernel.messages;
+        }
+    if (slow >= 10 * ENOUGH && slow > fast)
+        report("a --spin longer than the gaps between messages, on a core of its own",
+               "Its promoted sockets received %.0f%% of their messages through the kernel, which "
+               "carries whatever finds the reader asleep.",
+               100.0 * (double)slow / (double)(slow + fast));
+}
+
 static void idle_spinning(const struct process_reading *process)
 {
     each_thread (thread, process)
@@ -141,7 +157,7 @@ static void guarded(const struct process_reading *process)
 }
 
 static void (*const symptoms[])(const struct process_reading *process) = {
-    busy_on_kernel, idle_spinning, one_core, drops, guarded,
+    busy_on_kernel, sleeping_reader, idle_spinning, one_core, drops, guarded,
 };
 
 void doctor_process(const char *choice)

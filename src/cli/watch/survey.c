@@ -33,6 +33,23 @@ static void make_text(char *text, size_t room)
     json_decref(if_utf8);
 }
 
+static int by_ip(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(struct in6_addr));
+}
+
+/* Returns how many are left. */
+static size_t drop_repeats(struct in6_addr *groups, size_t count)
+{
+    size_t kept = 0;
+
+    sort(groups, count, by_ip);
+    for (size_t i = 0; i < count; i++)
+        if (!kept || by_ip(&groups[kept - 1], &groups[i]) != 0)
+            groups[kept++] = groups[i];
+    return kept;
+}
+
 static void check_records(struct process_reading *process)
 {
     make_text(process->name, sizeof process->name);
@@ -41,6 +58,9 @@ static void check_records(struct process_reading *process)
         process->stats.verdict = VERDICT_UNKNOWN;
     each_socket (socket, process) {
         struct stats_socket *its = &socket->stats;
+        if (socket->group_count)
+            socket->group_count =
+                drop_repeats(&process->groups[socket->first_group], socket->group_count);
         if (its->generation != process->stats.generation)
             *its = (struct stats_socket){.fd = its->fd, .kind = its->kind};
         if (its->path > SHUNT_PATH_RDMA)

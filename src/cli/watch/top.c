@@ -40,10 +40,10 @@ static const struct column {
     int rank;       /* a narrow terminal keeps the lowest */
 } columns[COLUMN_COUNT] = {
     [PID] = {"PID", true, 3},         [PROGRAM] = {"PROGRAM", false, 0},
-    [FD] = {"FD", true, 4},           [PROTO] = {"PROTO", false, 10},
-    [LOCAL] = {"LOCAL", false, 8},    [PEER] = {"PEER", false, 9},
+    [FD] = {"FD", true, 6},           [PROTO] = {"PROTO", false, 10},
+    [LOCAL] = {"LOCAL", false, 4},    [PEER] = {"PEER", false, 9},
     [PATH] = {"PATH", false, 1},      [FAST] = {"FAST%", true, 5},
-    [RECEIVED] = {"IN B/S", true, 6}, [SENT] = {"OUT B/S", true, 7},
+    [RECEIVED] = {"IN B/S", true, 7}, [SENT] = {"OUT B/S", true, 8},
     [MESSAGES] = {"MSG/S", true, 2},  [DROPS] = {"DROP/S", true, 11},
     [QUEUE] = {"QUEUE", true, 12},
 };

@@ -65,7 +65,7 @@ static enum answer_kind judge(struct local_flow *flow, const struct proposal *pr
     bool joined = !address_is_multicast(&proposal->destination);
     unsigned roles = ROLE_UDP_RECEIVER | (socket->peer.port ? ROLE_UDP_CONNECT : 0);
 
-    for (const struct datagram_group *group = socket->groups; group && !joined; group = group->next)
+    for (const struct stats_group *group = socket->groups; group && !joined; group = group->next)
         joined = IN6_ARE_ADDR_EQUAL(&group->ip, &proposal->destination.ip);
     if (!joined && socket->only_joined[!address_is_ipv4(&proposal->destination)]) {
         flow->was_deaf = true;
@@ -124,7 +124,7 @@ static struct seat *seat_make(const struct peer *peer, const struct proposal *pr
 static struct answer answer_for(uint64_t cookie, const struct peer *peer,
                                 const struct proposal *proposal, int log_fd)
 {
-    struct datagram_socket socket = {0};
+    struct datagram_socket socket = {0}, refuser = {0};
     struct answer answer = {0};
     struct seat *seat = NULL;
 
@@ -141,10 +141,14 @@ static struct answer answer_for(uint64_t cookie, const struct peer *peer,
             flow->new_seats = seat;
             flow->seat_count++;
         }
+        if (answer.kind == ANSWER_REFUSED)
+            refuser = *flow->socket;
         lock_release(&leaf_lock);
     } while (answer.kind >= ANSWER_BYSTANDER && !seat &&
              (seat = seat_make(peer, proposal, log_fd)));
 
+    if (refuser.notify)
+        refuser.notify(refuser.owner);
     if (socket.notify)
         socket.notify(socket.owner);
     else if (seat)
