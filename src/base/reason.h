@@ -52,6 +52,25 @@
     X(ROUTE, "route", "a route, neighbour, link or firewall rule has changed", "more traffic")     \
     X(SILENT, "silent", "the peer has stopped acknowledging, or its window stays shut",            \
       "more traffic, once the peer answers")                                                       \
+    X(RDMA_PEER, "rdma-peer", "the peer has not answered over RDMA", "run the peer with --rdma")   \
+    X(RDMA_PROOF, "rdma-proof",                                                                    \
+      "whoever answered over RDMA did not know the connection's first bytes",                      \
+      "begin it with plain sends, from one process, and without NAT")                              \
+    X(RDMA_SIDE, "rdma-side", "the two keepers cannot reach each other by TCP",                    \
+      "let the two hosts connect to each other's ephemeral ports")                                 \
+    X(RDMA_KEEPER, "rdma-keeper", "the rdma path has no keeper",                                   \
+      "start the program with shunt run --rdma")                                                   \
+    X(RDMA_LIBRARY, "rdma-library", "libibverbs or librdmacm is missing",                          \
+      "install rdma-core's libraries and providers")                                               \
+    X(RDMA_DEVICE, "rdma-device", "no usable InfiniBand or RoCE device has its address",           \
+      "use the adapter's address: see shunt doctor")                                               \
+    X(RDMA_MEMORY, "rdma-memory", "its rings could not be locked in memory",                       \
+      "raise ulimit -l by 512 KiB a stream")                                                       \
+    X(RDMA_FULL, "rdma-full", "the device, or this process, has no more RDMA queues",              \
+      "fewer hot streams")                                                                         \
+    X(RDMA_LINK, "rdma-link", "the RDMA link failed", "more traffic, once the link is back")       \
+    X(RDMA_STALLED, "rdma-stalled", "the peer left a full ring unread for a second",               \
+      "more traffic")                                                                              \
     X(RESOURCES, "resources", "memory, descriptors or threads ran out", "raise the limit")
 
 enum reason {

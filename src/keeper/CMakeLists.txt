@@ -1,4 +1,4 @@
-pkg_check_modules(KEEPER REQUIRED IMPORTED_TARGET libbpf libmnl)
+pkg_check_modules(KEEPER REQUIRED IMPORTED_TARGET libbpf libmd libmnl)
 find_program(BPF_COMPILER clang REQUIRED)
 
 set(bpf_source ${PROJECT_SOURCE_DIR}/src/path/wire/bpf/wire.c)

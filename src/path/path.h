@@ -8,6 +8,7 @@
 #include "base/address.h"
 #include "base/clock.h"
 #include "base/iov.h"
+#include "base/opening.h"
 #include "base/reason.h"
 #include "shunt.h"
 
@@ -32,11 +33,13 @@ static inline bool bell_ring(struct bell_pull pull)
     return load_relaxed(&pull.bell->asleep) & pull.bit;
 }
 
-#define SLEEP_MOST_FDS 8
+#define SLEEP_MOST_FDS 288
 
 /* What a thread must do before and while it sleeps, gathered from its flows. */
 struct sleep_plan {
-    bool grace; /* a sender skips its fence: let its stores land, then look again */
+    bool grace;      /* a sender skips its fence: let its stores land, then look again */
+    bool own_output; /* a socket is writable only when its path says so */
+    uint64_t nap;    /* unless it is 0, look again after this long */
     unsigned fd_count;
     int fds[SLEEP_MOST_FDS]; /* wake when one of these is readable */
 };
@@ -60,11 +63,17 @@ static inline void await_grace(void)
         cpu_relax();
 }
 
+static inline void sleep_plan_nap(struct sleep_plan *plan, uint64_t ns)
+{
+    plan->nap = plan->nap ? min_u64(plan->nap, ns) : ns;
+}
+
 /* Beside the POLL bits in a readiness mask: the kernel has more to say, so ask it now. */
 #define READY_ASK_KERNEL (1u << 27)
 
 /* For edge-triggered waits. */
 struct edges {
+    uint64_t refusals; /* grows when a send finds an exclusive path full */
     uint64_t arrivals; /* changes when the path gets data that the kernel will not announce */
     uint64_t news;     /* grows whenever the peer sends, on any path */
     uint64_t echoes;   /* grows when old data moves into the kernel; 0 if unsure of `news` */
@@ -90,6 +99,7 @@ struct flow {
 struct stream_ends {
     struct address local, peer;
     uint64_t cookie;
+    const struct opening *opening; /* if the settings allow rdma; it grows with the traffic */
 };
 
 enum send_result {
@@ -122,8 +132,18 @@ enum retreat_result {
 struct stream_path {
     enum shunt_path id;
 
+    /* Once such a path has answered a send with anything but SEND_KERNEL, it alone carries that
+     * side until its retreat is done: SEND_FULL is EAGAIN or a sleep, `writable` is the only word
+     * on POLLOUT, and a send that needs the kernel retreats first, as does shutdown. The keeper
+     * holds the socket too, and finishes a retreat that a close does not wait for. */
+    bool exclusive;
+
     /* Both. Starts to look for the peer; NULL if resources are short. */
     struct flow *(*open)(int fd, const struct stream_ends *ends, const struct flow *header);
+
+    /* Optional. With no lock, after each of the program's calls on a flow that is meeting. The flow
+     * may have been closed meanwhile. */
+    void (*meet)(struct flow *flow, int fd);
 
     /* Each side of an open flow starts when no kernel call of that side is under way. Until then
      * only arm, bell, due, tick, retreat and close are called. start_send also follows each change
@@ -173,7 +193,7 @@ struct stream_path {
     void (*close)(struct flow *flow);
 };
 
-extern const struct stream_path local_stream_path;
+extern const struct stream_path local_stream_path, rdma_stream_path;
 
 /* send, for a healthy lane with room. Returns false, having done nothing, if it is not that simple.
  */

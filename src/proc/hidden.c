@@ -53,6 +53,15 @@ void hidden_close(struct hidden *hidden)
     lock_release(&leaf_lock);
 }
 
+int hidden_release(struct hidden *hidden)
+{
+    lock_take(&leaf_lock);
+    int fd = link_listed(&hidden->link) ? exchange(&hidden->fd, -1) : -1;
+    list_remove(&all, &hidden->link);
+    lock_release(&leaf_lock);
+    return fd;
+}
+
 int hidden_from(unsigned first)
 {
     unsigned lowest = -1U;

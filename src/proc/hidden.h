@@ -18,6 +18,9 @@ bool hidden_keep(struct hidden *hidden, int fd);
 /* Does nothing to one that is zeroed or closed. */
 void hidden_close(struct hidden *hidden);
 
+/* Returns the descriptor, which is now the caller's to close, or -1. */
+int hidden_release(struct hidden *hidden);
+
 static inline int hidden_fd(const struct hidden *hidden)
 {
     return load_relaxed(&hidden->fd);

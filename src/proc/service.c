@@ -10,6 +10,7 @@
 
 #define IDLE_EXIT (2 * SECOND)
 #define RETRY_AFTER SECOND
+#define MOST_CHORES 4
 
 enum phase {
     PHASE_STOPPED,
@@ -26,6 +27,7 @@ static struct {
     const struct service_client *client;
     int tid;
     bool sweep;
+    uint64_t (*chores[MOST_CHORES])(uint64_t now);
 
     int life_fd;
     struct life *life; /* always at one address, so that a late wake is harmless */
@@ -61,6 +63,23 @@ void service_sweep(void)
 {
     store_release(&service.sweep, true);
     service_wake();
+}
+
+void service_chore(uint64_t (*chore)(uint64_t now))
+{
+    for (size_t i = 0; i < MOST_CHORES && load_acquire(&service.chores[i]) != chore;)
+        if (!compare_swap(&service.chores[i], NULL, chore) && service.chores[i] != chore)
+            i++;
+    service_wake();
+}
+
+static uint64_t do_chores(void)
+{
+    uint64_t next = FOREVER;
+
+    for (size_t i = 0; i < MOST_CHORES && load_acquire(&service.chores[i]); i++)
+        next = min_u64(next, service.chores[i](clock_now()));
+    return next;
 }
 
 int service_life_fd(void)
@@ -161,10 +180,12 @@ static void serve(void)
         if (sweep)
             next_sweep = now + SERVICE_SWEEP;
         enum service_need need = service.client->tick(now, sweep);
-        if (should_end(now, need))
+        bool end = should_end(now, need);
+        uint64_t next =
+            min_u64(do_chores(), need == SERVICE_TICKS ? now + SERVICE_TICK : next_sweep);
+        if (end)
             return;
-        futex_wait(&service.life->wake, wake,
-                   need == SERVICE_TICKS ? SERVICE_TICK : next_sweep - now);
+        futex_wait(&service.life->wake, wake, next - min_u64(next, clock_now()));
     }
 }
 

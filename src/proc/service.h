@@ -51,6 +51,10 @@ bool service_is_running(void);
 void service_wake(void);
 void service_sweep(void);
 
+/* Has the thread run `chore` now, with no lock, and from then on at each of its turns and once more
+ * before it ends. A chore returns the time by which it wants the next turn, or FOREVER. */
+void service_chore(uint64_t (*chore)(uint64_t now));
+
 /* Retreats every socket and waits until the library's threads are gone: they would break unshare()
  * and setns(), keep privileges, outlive the program's threads or trip a seccomp filter. */
 void service_quiesce(bool for_good);

@@ -50,7 +50,8 @@ static void disown(struct sock *sock)
 static uint32_t next_threshold(struct sock *sock, enum reason reason)
 {
     if (sock->pinned || reason == REASON_PEER_REMOTE || reason == REASON_PATHS ||
-        reason == REASON_RULE || reason == REASON_SANDBOX)
+        reason == REASON_RULE || reason == REASON_RDMA_LIBRARY || reason == REASON_RDMA_KEEPER ||
+        reason == REASON_SANDBOX)
         return NEVER;
     if (reason == REASON_COLD)
         return settings.promote_after;
@@ -64,6 +65,7 @@ void sock_cool(struct sock *sock, enum reason reason)
 {
     sock_set_path(sock, SHUNT_PATH_KERNEL, reason ? sock->pinned ?: reason : REASON_NONE);
     sock->hot = sock->send.started = sock->receive.started = false;
+    sock->lent = sock->own_output = false;
     sock->leaving = REASON_NONE;
     sock->heat = 0;
     sock->threshold = next_threshold(sock, reason);
@@ -97,7 +99,8 @@ void sock_leave(struct sock *sock, enum reason reason)
         sock_attend_later(sock);
 }
 
-enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason)
+enum retreat_result sock_retreat_within(struct sock *sock, int fd, enum reason reason,
+                                        uint64_t wait_ns)
 {
     uint64_t start = 0;
 
@@ -113,12 +116,17 @@ enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason)
 
         uint64_t now = clock_now();
         start = start ?: now;
-        if (now - start > RETREAT_WAIT) {
+        if (now - start >= wait_ns) {
             sock_attend_later(sock);
             return result;
         }
-        sys_sleep(10 * MICROSECOND + (now - start) / 8);
+        sys_sleep(min_u64(10 * MICROSECOND + (now - start) / 8, SERVICE_TICK));
     }
+}
+
+enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason)
+{
+    return sock_retreat_within(sock, fd, reason, sock->own_output ? FOREVER : RETREAT_WAIT);
 }
 
 enum retreat_result sock_pin(struct sock *sock, int fd, enum reason reason)

@@ -7,6 +7,8 @@
 #include "proc/process.h"
 #include "sock/promote.h"
 
+#define LENT_CLOSE_WAIT (200 * MILLISECOND)
+
 struct pool sock_pool = POOL_OF(struct sock);
 
 static struct sock *sock_of(struct file *file)
@@ -148,6 +150,19 @@ static void await_spinners(struct sock *sock)
     sys_sleep(200 * MICROSECOND);
 }
 
+/* The close should be the socket's last, but must not hang on a network that is down. */
+static bool end_loan(struct sock *sock, int fd)
+{
+    if (thread_spins_on(sock) ||
+        sock_retreat_within(sock, fd, REASON_SHUTDOWN, LENT_CLOSE_WAIT) == RETREAT_DONE)
+        return true;
+    lock_take(&table_lock);
+    if (table_get(fd) == &sock->file && sock->watcher)
+        sock->watcher->evict(sock->watcher);
+    lock_release(&table_lock);
+    return false;
+}
+
 static void before_close(struct file *file, int fd)
 {
     struct sock *sock = sock_of(file);
@@ -159,6 +174,8 @@ static void before_close(struct file *file, int fd)
     if (file->descriptors > 1 && watcher && watcher->fd == fd &&
         sock->stats.generation == stats.generation)
         sock_pin(sock_use(fd) ?: sock, fd, REASON_EPOLL);
+    if (sock->lent && file->descriptors == 1 && !end_loan(sock, fd))
+        return;
     if (!sock->promoted || file->epoch != stats.generation)
         return;
 

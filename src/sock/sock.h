@@ -24,6 +24,8 @@ struct watcher {
     void (*after_change)(struct watcher *watcher);
     /* The socket is pinned or closed: brings the real set up to date and clears sock->watcher. */
     void (*drop)(struct watcher *watcher);
+    /* The socket closes while the keeper holds it, which would leave it in the real set. */
+    void (*evict)(struct watcher *watcher);
     int fd; /* the number that it was registered by */
 };
 
@@ -41,11 +43,13 @@ struct sock {
     bool promoted;            /* waits must ask ops->ready */
     bool nonblocking;         /* known while it is hot */
     bool accepted;
-    bool sdp; /* made as AF_INET_SDP, so its addresses may have that family */
+    bool lent;       /* the keeper holds it too: its flow, open or not, is on an exclusive path */
+    bool own_output; /* that path carries its sends, so the kernel's POLLOUT means nothing */
+    bool sdp;        /* made as AF_INET_SDP, so its addresses may have that family */
     struct shortfall shortfall;
 
     /* For the kind's own use; zero in a new socket. */
-    _Alignas(8) char state[64];
+    _Alignas(8) char state[80];
 
     /* These outlive the socket, since a thread with a stale pointer may still use them. */
     struct side send, receive;
@@ -203,7 +207,12 @@ bool sock_promote(struct sock *sock, int fd, uint64_t wait_ns);
 /* After each call on a cold socket: promotes it once it is hot. */
 void sock_warm(struct sock *sock, int fd, size_t bytes);
 
-/* Goes back to the kernel, waiting a bounded time for the peer's part. */
+/* Goes back to the kernel, waiting up to `wait_ns` for the peer's part. */
+enum retreat_result sock_retreat_within(struct sock *sock, int fd, enum reason reason,
+                                        uint64_t wait_ns);
+
+/* The same, with a generous bound. Bytes that only the keeper can write back are waited for without
+ * one, since the next write would overtake them. */
 enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason);
 
 /* The same, for good. */

@@ -28,7 +28,7 @@ static int checked(const struct stream *stream, int fd)
 static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
 {
     struct stream *stream = stream_of(sock);
-    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie};
+    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie, NULL};
 
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         struct flow header = {

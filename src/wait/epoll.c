@@ -90,8 +90,10 @@ static ALWAYS_INLINE bool check(struct round *round, struct watch *watch)
 
     uint32_t events = found & ~READY_ASK_KERNEL;
     if (by_edge) {
-        if (!reported && (!(events & EPOLLIN) || edges.arrivals == watch->reported.arrivals))
+        if (!reported && !watch_has_edge(watch, events, &edges))
             return false;
+        if (!(events & EPOLLOUT))
+            edges.refusals = watch->reported.refusals;
         watch->reported = edges;
         if (!reported && (found & READY_ASK_KERNEL) && (watch->wanted.events & ~events & EPOLLOUT))
             events |= kernel_state(watch);
@@ -168,6 +170,7 @@ static bool take_kernel_events(struct round *round, long count)
         uint32_t wanted = watch_is_active(watch) || is_reported(round, watch)
                               ? watch->wanted.events | EPOLLERR | EPOLLHUP
                               : 0;
+        wanted &= ~watch_own_events(watch);
         watch->real.fired = watch->real.events & EPOLLONESHOT;
         if ((event.events & wanted) && !is_echo(watch, event.events))
             report(round, watch, event.events & wanted);
@@ -255,7 +258,7 @@ static long sleep_on(struct round *round, uint64_t timeout, bool *gone)
     sync_lacking(set);
     set->sleepers++;
     set_unlock(set);
-    if (plan.fd_count) {
+    if (sleep_plan_needs_poll(&plan)) {
         struct pollfd entry = {call->fd, POLLIN, 0};
         result = poll_kernel_and_plan(&entry, 1, &plan, timeout, call->mask);
         result = result > 0 ? kernel_wait(call, 0, 0) : result;

@@ -17,10 +17,17 @@ static inline long timeout_spend(uint64_t *timeout, uint64_t start, long result)
     return result;
 }
 
+#define OUTPUT_EVENTS (POLLOUT | POLLWRNORM | POLLWRBAND)
+
+static inline bool sleep_plan_needs_poll(const struct sleep_plan *plan)
+{
+    return plan->fd_count || plan->nap || plan->own_output;
+}
+
 /* The real call. Returns its result or -errno. */
 long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask);
 
-/* The same, but it also wakes for the plan's descriptors, which it does not count. */
+/* The same, but it follows the plan, whose descriptors it does not count. */
 long poll_kernel_and_plan(struct pollfd *fds, nfds_t count, const struct sleep_plan *plan,
                           uint64_t timeout, const sigset_t *mask);
 

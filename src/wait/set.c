@@ -56,6 +56,16 @@ static void drop(struct watcher *watcher)
         remove_watch(watch);
 }
 
+static void evict(struct watcher *watcher)
+{
+    struct watch *watch = watch_of(watcher);
+
+    set_lock(watch->set);
+    watch->wanted.present = false;
+    watch_sync(watch);
+    set_unlock(watch->set);
+}
+
 /* Under table_lock, in a fork child. The bells and the real set are the parent's, and are left as
  * they are. Its watches stay, unplugged, to say which sockets it has. */
 static void adopt(struct set *set)
@@ -274,7 +284,7 @@ static long control_watch(struct watch *watch, int operation, struct epoll_event
     }
 
     if (watch->plugged && !removing) {
-        watch->reported = (struct edges){.arrivals = UINT64_MAX};
+        watch->reported = (struct edges){.arrivals = UINT64_MAX, .refusals = UINT64_MAX};
         watch_check_soon(watch);
         watch_wake_sleeper(watch);
     }
@@ -291,7 +301,7 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {
-        *watch = (struct watch){.watcher = {before_change, after_change, drop, fd},
+        *watch = (struct watch){.watcher = {before_change, after_change, drop, evict, fd},
                                 .set = set,
                                 .sock = sock,
                                 .serial = sock->serial};

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "wait/poll.h"
 #include "wait/spin.h"
 #include "wait/wait.h"
 
@@ -103,6 +104,20 @@ static ALWAYS_INLINE void set_unlock(struct set *set)
 static ALWAYS_INLINE bool watch_is_active(const struct watch *watch)
 {
     return watch->wanted.present && !watch->wanted.fired;
+}
+
+/* The events that only its path can tell of, and that the real set is not asked for. */
+static inline uint32_t watch_own_events(const struct watch *watch)
+{
+    return watch->plugged && unlikely(watch->sock->own_output) ? OUTPUT_EVENTS : 0;
+}
+
+/* Whether what its path has found is news to an edge-triggered watch. */
+static inline bool watch_has_edge(const struct watch *watch, unsigned found,
+                                  const struct edges *edges)
+{
+    return ((found & EPOLLIN) && edges->arrivals != watch->reported.arrivals) ||
+           ((found & watch_own_events(watch)) && edges->refusals != watch->reported.refusals);
 }
 
 static inline void watch_check_soon(struct watch *watch)

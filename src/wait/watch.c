@@ -13,6 +13,7 @@ static uint32_t live_events(struct interest interest)
 void watch_sync(struct watch *watch)
 {
     struct interest wanted = watch->wanted, real = watch->real;
+    wanted.events &= ~watch_own_events(watch);
     struct epoll_event event = {live_events(wanted), {.u64 = watch->data}};
 
     list_remove(&watch->set->lacking, &watch->lacking);
@@ -238,8 +239,7 @@ void watch_wake_sleeper(struct watch *watch)
     unsigned found = watch_ready(watch, by_edge ? &edges : NULL);
     /* A sleeper must also learn of a descriptor that it should sleep on. */
     if ((watch->polled && watch->ringing && !watch->armed) ||
-        (by_edge ? (found & EPOLLIN) && edges.arrivals != watch->reported.arrivals
-                 : found & ~READY_ASK_KERNEL))
+        (by_edge ? watch_has_edge(watch, found, &edges) : found & ~READY_ASK_KERNEL))
         wake_through(watch);
     else if (found & READY_ASK_KERNEL)
         watch_sync(watch);
@@ -263,9 +263,9 @@ void watch_unplug(struct watch *watch)
         return;
     set_armed(watch, NULL);
     watch_set_ringing(watch, false);
-    watch_sync(watch);
     list_remove(&watch->set->to_check, &watch->to_check);
     watch->plugged = watch->polled = false;
+    watch_sync(watch);
     watch->set->plugged--;
 }
 

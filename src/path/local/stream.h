@@ -2,8 +2,7 @@
  * stream_send.c and stream_receive.c move its bytes, and stream.c ends it. */
 #pragma once
 
-#include <linux/tcp.h>
-
+#include "path/kernel.h"
 #include "path/local/bulk.h"
 #include "path/local/peer.h"
 #include "proto/lane.h"
@@ -79,21 +78,6 @@ void local_stream_fail(struct local_stream *stream, enum reason reason);
 
 /* Fails the stream if the peer has retreated or died. */
 void local_stream_check_peer(struct local_stream *stream);
-
-static inline bool tcp_info_of(int fd, struct tcp_info *info)
-{
-    *info = (struct tcp_info){0};
-    return sys_get_option(fd, IPPROTO_TCP, TCP_INFO, info, sizeof *info);
-}
-
-/* The states of tcp_info, which <linux/tcp.h> leaves out. */
-enum {
-    STATE_ESTABLISHED = 1,
-    STATE_FIN_WAIT1 = 4,
-    STATE_FIN_WAIT2,
-    STATE_CLOSE = 7,
-    STATE_CLOSE_WAIT,
-};
 
 bool local_offer_open(struct local_stream *stream, const struct stream_ends *ends);
 

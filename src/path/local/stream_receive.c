@@ -3,34 +3,12 @@
 
 #include "path/local/stream.h"
 
-#define POSITION_TRIES 100
 #define FETCH_AHEAD 2048
 #define CHASING_STREAK 2
 #define CHASING_PAUSE MICROSECOND
 
 /* More is consumed in steps, so that the sender refills meanwhile. */
 #define TAKE_MOST ((size_t)64 * 1024)
-
-/* How many bytes have been read from the kernel, by anyone. It fails once the peer's FIN has come,
- * which the kernel counts as a byte. */
-static bool kernel_position(int fd, uint64_t *position)
-{
-    struct tcp_info before, after;
-    int unread = 0;
-
-    for (int i = 0; i < POSITION_TRIES; i++) {
-        if (!tcp_info_of(fd, &before) || sys(ioctl, fd, FIONREAD, &unread) < 0 ||
-            !tcp_info_of(fd, &after))
-            return false;
-        if (after.tcpi_state != STATE_ESTABLISHED && after.tcpi_state != STATE_FIN_WAIT1 &&
-            after.tcpi_state != STATE_FIN_WAIT2)
-            return false;
-        *position = after.tcpi_bytes_received - (uint64_t)unread;
-        if (before.tcpi_bytes_received == after.tcpi_bytes_received)
-            return true;
-    }
-    return false;
-}
 
 static void unpark(struct receiver *in)
 {

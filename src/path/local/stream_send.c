@@ -37,11 +37,6 @@ static void freeze(struct local_stream *stream, enum reason reason)
     local_stream_fail(stream, reason);
 }
 
-static uint64_t kernel_sent_by(const struct tcp_info *info)
-{
-    return info->tcpi_bytes_sent - info->tcpi_bytes_retrans + info->tcpi_notsent_bytes;
-}
-
 /* The guard. Returns the connection's state, or freezes the lane and returns 0 if it cannot take
  * more or has taken bytes that we did not count. It leaves the one-shot error alone. */
 static int guard(struct local_stream *stream, int fd)
