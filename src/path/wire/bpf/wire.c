@@ -228,7 +228,7 @@ static __always_inline bool put_sized(struct __sk_buff *skb, const struct wire_r
                                       const uint32_t room)
 {
     struct wire_record *record = bpf_ringbuf_reserve(&ring, sizeof *record + room, 0);
-    uint64_t rest = header->size - lead;
+    uint64_t last = (uint64_t)header->size - lead - 1;
 
     if (!record)
         return false;
@@ -236,10 +236,10 @@ static __always_inline bool put_sized(struct __sk_buff *skb, const struct wire_r
     if (lead)
         __builtin_memcpy(record + 1, head, lead);
 
-    /* The compiler knows these bounds, but the verifier must see them tested. */
-    barrier_var(rest);
-    if (rest < 1 || rest > room - lead ||
-        bpf_skb_load_bytes(skb, offset, (char *)(record + 1) + lead, rest))
+    /* Older verifiers must see the very register tested, and cannot rule out zero. */
+    barrier_var(last);
+    if (last >= room - lead ||
+        bpf_skb_load_bytes(skb, offset, (char *)(record + 1) + lead, last + 1))
         record->size = 0;
     bpf_ringbuf_submit(record, BPF_RB_NO_WAKEUP);
     return true;
