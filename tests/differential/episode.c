@@ -1,5 +1,6 @@
 /* Chooses the ops. It tracks only who holds which end of which connection, and enough to keep every
  * ordinary send within the buffers, where the kernel's result does not depend on timing. */
+#include <errno.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -34,14 +35,20 @@ enum feature {
     OPTIONS,
     FLOODS,
     PAUSES,
+    DATAGRAMS,
     FEATURES,
 };
 
 /* Ends 2n and 2n + 1 are peers. */
 struct end {
-    bool tcp, shut;
+    enum kind {
+        UNIX,
+        TCP,
+        UDP
+    } kind;
+    bool shut;
     bool bereaved; /* a process that had its peer was killed */
-    long unread;
+    long unread;   /* bytes; of UDP, a bound on the datagrams */
     uint64_t fast_bytes;
 };
 
@@ -147,19 +154,32 @@ static bool find_peer(int actor, int fd, struct op *op)
 
 static void account(const struct op *op, const struct result *result)
 {
-    if (result->value <= 0 || op->call > CALL_RECV_ALL || op->flags & MSG_PEEK)
+    if (op->call > CALL_RECV_ALL || op->flags & MSG_PEEK)
         return;
-    if (op->call <= CALL_SEND_ALL) {
-        peer_at(op->actor, op->fd)->unread += result->value;
-        return;
-    }
     struct end *end = end_at(op->actor, op->fd);
-    end->unread -= result->value;
-    if (end->tcp && op->call != CALL_RECV_ALL) {
-        run.bytes += result->value;
-        run.fast_bytes += min_u64(result->value, result->fast_bytes - end->fast_bytes);
+    bool sent = op->call <= CALL_SEND_ALL;
+    if (result->value < 0) {
+        if (!sent && result->error == EAGAIN)
+            end->unread = 0;
+    } else if (sent) {
+        peer_at(op->actor, op->fd)->unread +=
+            end->kind == UDP ? 1 + (op->call == CALL_SENDMMSG) : result->value;
+    } else {
+        end->unread -= end->kind == UDP ? result->value > 0 : result->value;
+        if (end->kind != UNIX && op->call != CALL_RECV_ALL) {
+            run.bytes[end->kind == UDP] += result->value;
+            run.fast_bytes[end->kind == UDP] +=
+                min_u64(result->value, result->fast_bytes - end->fast_bytes);
+        }
+        end->fast_bytes = result->fast_bytes;
     }
-    end->fast_bytes = result->fast_bytes;
+}
+
+static bool has_space(const struct end *end, uint32_t size)
+{
+    if (end->kind == UDP)
+        return end->unread < 30 && size <= 3000;
+    return end->unread + size < (end->kind == TCP ? UNREAD_MOST : 1000);
 }
 
 static void settle(const struct op *op, const struct result *kernel, struct result shunt)
@@ -189,17 +209,19 @@ static void step_send(int actor, int fd)
 {
     struct op op =
         new_op(any_call(actor, fd, CALL_WRITE, CALL_SEND_CORKED, CALL_SEND_STDIO), actor, fd);
-    bool tcp = end_at(actor, fd)->tcp;
+    enum kind kind = end_at(actor, fd)->kind;
     op.size = any_size();
     op.flags = ONE_OF(0, 0, MSG_DONTWAIT, MSG_NOSIGNAL, MSG_EOR);
     /* How much of a long one is accepted before a reset comes back is a matter of timing. */
     if (op.call == CALL_SENDFILE && has_ended(actor, fd))
         op.size %= 60000;
-    if (!tcp) {
+    if (kind == UDP && op.call > CALL_SENDMMSG && op.call < CALL_SEND_SYSCALL)
+        op.call = CALL_SEND;
+    if (kind == UNIX) {
         op.call = CALL_SEND;
         op.flags = MSG_DONTWAIT;
     }
-    if (peer_at(actor, fd)->unread + op.size < (tcp ? UNREAD_MOST : 1000)) {
+    if (has_space(peer_at(actor, fd), op.size)) {
         struct result result = both(&op);
         account(&op, &result);
     }
@@ -224,7 +246,7 @@ static void run_wait(struct op *op, int fd)
     waker.size = 1 + below(2000);
     waker.flags = MSG_DONTWAIT;
     if (!is_idle(op, &kernel) || below(2) || !find_peer(op->actor, fd, &waker) ||
-        end_at(op->actor, fd)->unread > UNREAD_MOST || end_at(op->actor, fd)->shut)
+        !has_space(end_at(op->actor, fd), 0) || end_at(op->actor, fd)->shut)
         return;
 
     struct result sent = ask(KERNEL, &waker);
@@ -339,9 +361,17 @@ static void step_promote(int actor, int fd)
     both(&here);
 }
 
-static int new_connection(bool tcp)
+static void step_close(int actor, int fd)
 {
-    episode.ends[episode.end_count].tcp = episode.ends[episode.end_count + 1].tcp = tcp;
+    struct op op = new_op(CALL_CLOSE, actor, fd);
+    op.how = (int)below(8);
+    both(&op);
+    episode.holds[actor][fd] = NOTHING;
+}
+
+static int new_connection(enum kind kind)
+{
+    episode.ends[episode.end_count].kind = episode.ends[episode.end_count + 1].kind = kind;
     episode.end_count += 2;
     return (int)episode.end_count - 2;
 }
@@ -356,34 +386,47 @@ static void connect_unix(int actor)
     struct op op = new_op(CALL_UNIX_PAIR, actor, 0);
     op.flags = any_socket_flags();
     struct result pair = both(&op);
-    int end = new_connection(false);
+    int end = new_connection(UNIX);
     episode.holds[actor][pair.value] = end;
     episode.holds[actor][pair.detail] = end + 1;
 }
 
-static void connect_tcp(int server, int client)
+/* Gives each world its own port for op->other, and replaces it with that of the op's socket. */
+static int both_with_ports(struct op op, int ports[WORLDS])
+{
+    struct result results[WORLDS];
+    for (enum world world = 0; world < WORLDS; world++) {
+        op.other = ports[world];
+        results[world] = ask(world, &op);
+        ports[world] = results[world].port;
+    }
+    compare(&op, &results[KERNEL], &results[SHUNT]);
+    return (int)results[KERNEL].value;
+}
+
+static void connect_inet(int server, int client, enum kind kind)
 {
     struct op op = new_op(CALL_LISTEN, server, 0), connect = new_op(CALL_CONNECT, client, 0);
+    int ports[WORLDS] = {0}, end = new_connection(kind);
     op.how = ONE_OF(AF_INET, AF_INET6);
+    op.flags = kind == TCP ? SOCK_STREAM : SOCK_DGRAM;
     connect.how = ONE_OF(AF_INET, op.how);
-    connect.flags = any_socket_flags();
-    struct result listening[WORLDS], connected[WORLDS];
-    for (enum world world = 0; world < WORLDS; world++) {
-        listening[world] = ask(world, &op);
-        connect.other = listening[world].port;
-        connected[world] = ask(world, &connect);
-    }
-    compare(&op, &listening[KERNEL], &listening[SHUNT]);
-    compare(&connect, &connected[KERNEL], &connected[SHUNT]);
-
-    int end = new_connection(true), fd = (int)connected[KERNEL].value;
+    connect.flags = op.flags | any_socket_flags();
+    int bound = both_with_ports(op, ports), fd = both_with_ports(connect, ports);
     episode.holds[client][fd] = end;
-    op = new_op(CALL_ACCEPT, server, (int)listening[KERNEL].value);
-    op.flags = any_socket_flags();
-    episode.holds[server][both(&op).value] = end + 1;
-    op.call = CALL_CLOSE;
-    op.how = -1;
-    both(&op);
+
+    if (kind == TCP) {
+        op = new_op(CALL_ACCEPT, server, bound);
+        op.flags = any_socket_flags();
+        episode.holds[server][both(&op).value] = end + 1;
+        step_close(server, bound);
+    } else {
+        episode.holds[server][bound] = end + 1;
+        connect.actor = server;
+        connect.fd = bound;
+        if (below(3))
+            both_with_ports(connect, ports);
+    }
     if (below(4))
         step_promote(client, fd);
 }
@@ -395,7 +438,7 @@ static void step_connect(int actor, int fd)
         (fd >= 0 && __builtin_popcountll(sockets_of(actor)) > 4))
         return;
     if (below(10))
-        connect_tcp(actor, client);
+        connect_inet(actor, client, has(DATAGRAMS) && below(4) ? UDP : TCP);
     else
         connect_unix(actor);
 }
@@ -406,14 +449,6 @@ static void step_shutdown(int actor, int fd)
     op.how = ONE_OF(SHUT_WR, SHUT_WR, SHUT_RD, SHUT_RDWR);
     end_at(actor, fd)->shut = peer_at(actor, fd)->shut = true;
     both(&op);
-}
-
-static void step_close(int actor, int fd)
-{
-    struct op op = new_op(CALL_CLOSE, actor, fd);
-    op.how = (int)below(8);
-    both(&op);
-    episode.holds[actor][fd] = NOTHING;
 }
 
 /* Clears away a connection that has ended, so that most ops meet a live one. */
@@ -503,7 +538,7 @@ static void step_exec(int actor, int fd)
 static void step_flood(int actor, int fd)
 {
     struct op in = new_op(CALL_RECV_ALL, actor, fd), out = new_op(CALL_SEND_ALL, 0, 0);
-    if (end_at(actor, fd)->shut || !end_at(actor, fd)->tcp || !find_peer(actor, fd, &out))
+    if (end_at(actor, fd)->shut || end_at(actor, fd)->kind != TCP || !find_peer(actor, fd, &out))
         return;
     out.size = 1 + below(ONE_OF(100000, 1000000, 3500000));
     out.how = (int)below(has(SHARED_SETS) ? WAIT_KINDS : WAIT_EDGE);

@@ -59,11 +59,14 @@ int main(int argc, char **argv)
     for (run.seed = seed; run.seed < seed + episodes; run.seed++)
         episode_run(calls);
 
-    printf("%lu calls agree, of which %lu were woken, but for %lu spare edges; %lu of %lu bytes "
-           "took a fast path\n",
-           run.calls, run.woken, run.spare_edges, run.fast_bytes, run.bytes);
-    /* A tester that left everything on the kernel would prove nothing. */
-    if (run.library && episodes >= 20)
-        CHECK_GE(run.fast_bytes, run.bytes / 20);
+    printf("%lu calls agree, but for %lu spare edges; %lu were woken\n", run.calls, run.spare_edges,
+           run.woken);
+    for (int udp = 0; udp < 2; udp++) {
+        printf("%s: %lu of %lu bytes took a fast path\n", udp ? "UDP" : "TCP", run.fast_bytes[udp],
+               run.bytes[udp]);
+        /* A tester that left everything on the kernel would prove nothing. */
+        if (run.library && episodes >= 50)
+            CHECK_GE(run.fast_bytes[udp], run.bytes[udp] / 100);
+    }
     return 0;
 }

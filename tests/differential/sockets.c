@@ -12,7 +12,8 @@
 #include "op.h"
 #include "shunt.h"
 
-/* op->how is the family. A listener takes the wildcard, so that IPv6's also serves IPv4. */
+/* op->how is the family, and op->flags the type of a new socket. A listener takes the wildcard, so
+ * that IPv6's also serves IPv4. */
 static long call_listen_or_connect(const struct op *op, struct result *result)
 {
     bool listener = op->call == CALL_LISTEN;
@@ -27,11 +28,11 @@ static long call_listen_or_connect(const struct op *op, struct result *result)
     else if (!listener)
         address.v6.sin6_addr = in6addr_loopback;
 
-    int fd = socket(op->how, SOCK_STREAM | (int)op->flags, 0);
-    if (!listener)
-        return connect(fd, &address.any, size) && errno != EINPROGRESS ? -1 : fd;
-    if (bind(fd, &address.any, size) || listen(fd, 1) || getsockname(fd, &address.any, &size))
+    int fd = op->fd ?: socket(op->how, (int)op->flags, 0);
+    if (listener ? bind(fd, &address.any, size) || (op->flags == SOCK_STREAM && listen(fd, 1))
+                 : connect(fd, &address.any, size) && errno != EINPROGRESS)
         return -1;
+    getsockname(fd, &address.any, &size);
     result->port = address.v6.sin6_port;
     return fd;
 }

@@ -177,13 +177,15 @@ static long receive(const struct op *op, uint64_t *detail)
         return recv(fd, received, op->size, flags);
     case CALL_RECVFROM:
         value = recvfrom(fd, received, op->size, flags, (void *)&from, &message.msg_namelen);
-        *detail = message.msg_namelen;
+        *detail = value < 0 ? 0 : message.msg_namelen;
         return value;
     case CALL_READV:
         return readv(fd, parts, PARTS);
     case CALL_RECVMSG:
         value = recvmsg(fd, &message, flags);
-        *detail = mix(mix(message.msg_namelen, message.msg_controllen), message.msg_flags);
+        *detail = value < 0
+                      ? 0
+                      : mix(mix(message.msg_namelen, message.msg_controllen), message.msg_flags);
         return value;
     case CALL_RECVMMSG:
         pair_up(parts, messages);

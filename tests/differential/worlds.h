@@ -13,7 +13,8 @@ struct run {
     const char *library;
     bool verbose;
     unsigned seed;
-    uint64_t calls, woken, bytes, fast_bytes, spare_edges;
+    uint64_t calls, woken, spare_edges;
+    uint64_t bytes[2], fast_bytes[2]; /* received by TCP and by UDP */
 };
 
 extern struct run run;

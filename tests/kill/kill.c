@@ -53,6 +53,7 @@ struct party {
     enum wait wait;
     unsigned random;
     size_t piece_most;
+    uint64_t warm; /* fast bytes before the clock started */
     struct progress *progress;
 };
 
@@ -87,10 +88,15 @@ static ssize_t receive_piece(struct party *party)
     return got;
 }
 
+static uint64_t fast_bytes(int fd)
+{
+    struct shunt_info info = info_of(fd);
+    return info.sent.fast_bytes + info.received.fast_bytes;
+}
+
 static void note_path(struct party *party)
 {
-    struct shunt_info info = info_of(party->fd);
-    party->progress->fast = info.sent.fast_bytes + info.received.fast_bytes;
+    party->progress->fast = fast_bytes(party->fd) - party->warm;
 }
 
 /* Works until the peer is gone, then reads what is left. */
@@ -114,19 +120,38 @@ static void die_soon(unsigned *random)
     OK(timer_settime(timer, 0, &(struct itimerspec){.it_value = clock_to_timespec(ns)}, NULL));
 }
 
-/* In even rounds the clock starts before the rendezvous, in odd ones after promotion. */
+/* Passes bytes to and fro until the victim has seen the fast path carry them. */
+static void warm_up(int fd, bool victim)
+{
+    struct shunt_info cold = {0};
+    uint64_t began = clock_now();
+    char done = false;
+    promote(fd);
+    while (!done) {
+        if (victim) {
+            done = went_fast_both_ways(fd, &cold, began);
+            CHECK_EQ(write(fd, &done, 1), 1);
+        }
+        WAIT_UNTIL(recv(fd, &done, 1, MSG_DONTWAIT) == 1);
+        if (!victim)
+            CHECK_EQ(write(fd, &done, 1), 1);
+    }
+}
+
+/* In even rounds the clock starts before the rendezvous, in odd ones on the fast path. */
 static void be_victim(const struct scene *scene, struct party party, int port, unsigned round)
 {
     party.fd = tcp_connect("127.0.0.1", port);
     if (round % 2)
-        promote(party.fd);
+        warm_up(party.fd, true);
     die_soon(&party.random);
     shunt_promote(party.fd, 0);
     work(&party, scene->victim);
     pause();
 }
 
-static void be_survivor(const struct scene *scene, struct party party, int listener, pid_t victim)
+static void be_survivor(const struct scene *scene, struct party party, int listener, pid_t victim,
+                        unsigned round)
 {
     party.fd = OK(accept(listener, NULL, NULL));
     party.wait = scene->wait;
@@ -134,6 +159,9 @@ static void be_survivor(const struct scene *scene, struct party party, int liste
     if (scene->wait == EPOLL)
         OK(epoll_ctl(party.set, EPOLL_CTL_ADD, party.fd,
                      &(struct epoll_event){.events = EPOLLIN | EPOLLET}));
+    if (round % 2)
+        warm_up(party.fd, false);
+    party.warm = fast_bytes(party.fd);
     shunt_promote(party.fd, 0);
     if (scene->wait == AFTER_DEATH)
         OK(waitid(P_PID, victim, &(siginfo_t){0}, WEXITED | WNOWAIT));
@@ -170,12 +198,12 @@ static bool play(const struct scene *scene, int listener, unsigned round, struct
     party.progress = &shared[1];
     if (scene->both_die) {
         IN_CHILD (other) {
-            be_survivor(scene, party, listener, victim);
+            be_survivor(scene, party, listener, victim, round);
             pause();
         }
         CHECK_EQ(reap(other), 128 + SIGKILL);
     } else {
-        be_survivor(scene, party, listener, victim);
+        be_survivor(scene, party, listener, victim, round);
     }
     CHECK_EQ(reap(victim), 128 + SIGKILL);
     if (!scene->both_die && shared[1].received < shared[0].sent)
@@ -216,13 +244,14 @@ TEST_EACH(kill, scenes)
 
     struct progress *shared =
         mmap(NULL, 2 * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    int listener = tcp_listen("127.0.0.1", 0);
     size_t descriptors = count_files("/proc/self/task/*/fd/*");
     size_t segments = count_lines("/proc/self/maps", "s 0");
 
+    int listener = tcp_listen("127.0.0.1", 0);
     unsigned fast_rounds = 0;
     for (unsigned round = 0; round < ROUNDS; round++)
         fast_rounds += play(row, listener, round, shared);
+    close(listener);
     printf("%s: the fast path carried data in %u of %d rounds\n", row->name, fast_rounds, ROUNDS);
     CHECK_EQ(fast_rounds > 0, fast_expected());
 

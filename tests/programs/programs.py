@@ -205,9 +205,22 @@ def echo_through(stage):
     stage.run("/usr/bin/python3", PEERS / "client.py", "echo", PORT)
 
 
+def echo_through_plain_peer(stage):
+    echo_through(stage)
+    client = stage.start("socat", "-t", 60, "-", f"TCP:{HOST}:{PORT}", stdin=PIPE, stdout=PIPE)
+    converse(client)
+    stage.await_reason("socat", "peer-plain")
+    assert stage.finish(client, BLOB) == BLOB
+
+
 def scene_node(stage):
-    """The primary accepts each connection and passes it to a worker."""
+    """The primary accepts each connection and passes it to a worker, so it keeps to the kernel."""
     stage.start("node", PEERS / "cluster.js", PORT, port=PORT)
+    echo_through_plain_peer(stage)
+
+
+def scene_node_alone(stage):
+    stage.start("node", PEERS / "cluster.js", PORT, "alone", port=PORT)
     echo_through(stage)
     stage.await_fast("node")
 
@@ -224,11 +237,7 @@ def scene_go(stage):
     stage.run("env", f"GOCACHE={stage.folder}/cache", f"GOPATH={stage.folder}/go", "go", "build",
               "-o", "echo", PEERS / "echo.go", plain=True)
     stage.start("./echo", PORT, port=PORT)
-    echo_through(stage)
-    client = stage.start("socat", "-t", 60, "-", f"TCP:{HOST}:{PORT}", stdin=PIPE, stdout=PIPE)
-    converse(client)
-    stage.await_reason("socat", "peer-plain")
-    assert stage.finish(client, BLOB) == BLOB
+    echo_through_plain_peer(stage)
 
 
 def scene_mpi(stage):

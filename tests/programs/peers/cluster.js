@@ -1,8 +1,8 @@
-// An echo server of two workers.
+// cluster.js PORT [alone]: an echo server of two workers, or of one process.
 const cluster = require("cluster");
 const net = require("net");
 
-if (cluster.isPrimary) {
+if (cluster.isPrimary && process.argv[3] !== "alone") {
     cluster.fork();
     cluster.fork();
 } else {
