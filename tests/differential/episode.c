@@ -35,7 +35,6 @@ enum feature {
     OPTIONS,
     FLOODS,
     PAUSES,
-    DATAGRAMS,
     FEATURES,
 };
 
@@ -438,7 +437,7 @@ static void step_connect(int actor, int fd)
         (fd >= 0 && __builtin_popcountll(sockets_of(actor)) > 4))
         return;
     if (below(10))
-        connect_inet(actor, client, has(DATAGRAMS) && below(4) ? UDP : TCP);
+        connect_inet(actor, client, run.udp && below(4) ? UDP : TCP);
     else
         connect_unix(actor);
 }

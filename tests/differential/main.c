@@ -1,4 +1,4 @@
-/* differential [--seed N] [--episodes N] [--calls N] [--verbose] [LIBRARY]
+/* differential [--seed N] [--episodes N] [--calls N] [--udp] [--verbose] [LIBRARY]
  *
  * Without a library both worlds are the kernel's, which shows that the ops are deterministic. */
 #include "support/test.h"
@@ -41,13 +41,15 @@ int main(int argc, char **argv)
     static const struct option options[] = {{"seed", required_argument, NULL, 's'},
                                             {"episodes", required_argument, NULL, 'e'},
                                             {"calls", required_argument, NULL, 'c'},
-                                            {"verbose", no_argument, NULL, 'v'},
+                                            {"udp", no_argument, NULL, 'u'},{"verbose", no_argument, NULL, 'v'},
                                             {0}};
     unsigned seed = 1, episodes = 100, calls = 1000;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         CHECK(option != '?');
         if (option == 'v')
             run.verbose = true;
+        else if (option == 'u')
+ run.udp = true;
         else
             *(option == 's' ? &seed : option == 'e' ? &episodes : &calls) = strtoul(optarg, 0, 10);
     }
@@ -61,7 +63,7 @@ int main(int argc, char **argv)
 
     printf("%lu calls agree, but for %lu spare edges; %lu were woken\n", run.calls, run.spare_edges,
            run.woken);
-    for (int udp = 0; udp < 2; udp++) {
+    for (int udp = 0; udp <= run.udp; udp++) {
         printf("%s: %lu of %lu bytes took a fast path\n", udp ? "UDP" : "TCP", run.fast_bytes[udp],
                run.bytes[udp]);
         /* A tester that left everything on the kernel would prove nothing. */

@@ -11,7 +11,7 @@ enum world {
 
 struct run {
     const char *library;
-    bool verbose;
+    bool verbose, udp;
     unsigned seed;
     uint64_t calls, woken, spare_edges;
     uint64_t bytes[2], fast_bytes[2]; /* received by TCP and by UDP */

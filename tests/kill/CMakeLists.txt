@@ -1,2 +1,2 @@
 shunt_test_program(kill_cases kill.c)
-shunt_test(kill kill_cases MODES kernel ARGS --timeout 200)
+shunt_test(kill kill_cases ARGS --timeout 200)

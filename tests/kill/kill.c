@@ -192,6 +192,8 @@ static bool play(const struct scene *scene, int listener, unsigned round, struct
     party.piece_most = 1 + rand_r(&party.random) % (talk || round % 4 < 2 ? 200 : PIECE_MOST);
     shared[0] = shared[1] = (struct progress){0};
 
+    /* Data reaches a reader that sleeps through the kernel. */
+    shunt_set_spin(round % 2 ? 5000 : SHUNT_SPIN_DEFAULT);
     int port = port_of(listener);
     IN_CHILD (victim)
         be_victim(scene, party, port, round);

@@ -5,6 +5,8 @@ list(TRANSFORM scenes REPLACE "^def scene_([a-z_]+).*" "\\1")
 
 # Each scene checks its own output, so its run on the kernel only tests the scene.
 foreach(scene ${scenes})
+    add_test(NAME programs.${scene} COMMAND ${script} ${scene} ${PROJECT_BINARY_DIR})
     add_test(NAME programs.${scene}.kernel COMMAND ${script} ${scene})
+    set_tests_properties(programs.${scene} PROPERTIES LABELS outside TIMEOUT 600)
     set_tests_properties(programs.${scene}.kernel PROPERTIES LABELS "outside;long" TIMEOUT 600)
 endforeach()
