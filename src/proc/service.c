@@ -29,6 +29,7 @@ static struct {
     bool sweep;
     uint64_t (*chores[MOST_CHORES])(uint64_t now);
 
+    struct robust_list_head robust;
     int life_fd;
     struct life *life; /* always at one address, so that a late wake is harmless */
 
@@ -107,13 +108,21 @@ static bool make_life(void)
 /* This thread holds no robust mutex of libc's, so the list is free for the life page. */
 static void watch_own_death(void)
 {
-    static struct robust_list_head head;
     static struct robust_list entry;
 
-    entry.next = &head.list;
-    head = (struct robust_list_head){{&entry}, (char *)&service.life->owner - (char *)&entry, NULL};
+    entry.next = &service.robust.list;
+    service.robust =
+        (struct robust_list_head){{&entry}, (char *)&service.life->owner - (char *)&entry, NULL};
     store_release(&service.life->owner, (uint32_t)service.tid);
-    sys(set_robust_list, &head, sizeof head);
+    sys(set_robust_list, &service.robust, sizeof service.robust);
+}
+
+/* The kernel treats a list's pending entry like the others, but never reads the entry itself. */
+void service_mark_at_death(uint32_t *word)
+{
+    store_release(&service.robust.list_op_pending,
+                  (struct robust_list *)((char *)word - service.robust.futex_offset));
+    store_release(word, (uint32_t)service.tid);
 }
 
 /* What takes milliseconds has a thread of its own, and so delays no promotion or write-back. It is

@@ -59,6 +59,9 @@ void service_chore(uint64_t (*chore)(uint64_t now));
  * and setns(), keep privileges, outlive the program's threads or trip a seccomp filter. */
 void service_quiesce(bool for_good);
 
+/* Has the kernel mark one more word as it does the life page's, when the running thread ends. */
+void service_mark_at_death(uint32_t *word);
+
 /* The life page's descriptor, in the rendezvous thread's table. */
 int service_life_fd(void);
 

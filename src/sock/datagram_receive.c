@@ -161,11 +161,13 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
     store_relaxed(&datagrams->kernel_due, true);
 }
 
-/* The program's own call, which may sleep. */
+/* The program's own call, which may sleep, and may still do so when the socket is promoted. */
 static NOINLINE enum step take_as_asked(struct sock *sock, struct io *io)
 {
+    sock_arm(sock, &(struct sleep_plan){0});
     if (!sock_call_kernel(sock, io, &io->result))
         return STEP_CLOSED;
+    sock_disarm(sock);
     note_kernel_result(sock, io);
     return STEP_DONE;
 }

@@ -254,6 +254,27 @@ TEST_ENDS_EACH(falling_asleep, waits)
         CHECK_FAST_RECEIVED(fd, 64 + 32);
 }
 
+/* Nothing is lost to a wait that is under way when its socket is promoted. */
+TEST_ENDS_EACH(promoted_while_asleep, waits)
+{
+    int fd = udp_bind(IPV4->any, PORT), set = OK(epoll_create1(0));
+    struct epoll_event interest = {.events = EPOLLIN | (row->kind == EDGE ? EPOLLET : 0)};
+
+    if (row->kind >= EPOLL)
+        OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &interest));
+    if (is_server())
+        shunt_promote(fd, 0);
+    for (unsigned number = 0; number < 10; number++) {
+        meet();
+        if (is_server()) {
+            await_and_expect(row, set, fd, number);
+        } else {
+            sleep_ms(25);
+            udp_send(fd, endpoint(IPV4->server, PORT), number, 32);
+        }
+    }
+}
+
 TEST_ENDS_EACH(refused, families)
 {
     struct endpoint server = endpoint(row->server, PORT);

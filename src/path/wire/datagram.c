@@ -39,7 +39,8 @@ struct wire_datagrams {
     bool counting;        /* `kernel_base` is known */
     uint32_t kernel_base; /* added to the socket's kernel_reads, gives BPF's count of those */
     uint32_t news;        /* of the kernel, at the last look */
-    bool armed, rings;
+    uint32_t reads_when_promoted;
+    bool started, armed, rings;
     uint32_t replies_generation;
     struct reply_address replies[8];
 
@@ -172,6 +173,23 @@ static uint32_t reply_address(struct wire_datagrams *me, uint32_t source)
     return known->ours;
 }
 
+static void steer(struct wire_datagrams *me)
+{
+    if (me->started && !me->armed)
+        wire_steer(&me->tap);
+    else
+        wire_unsteer(&me->tap);
+}
+
+/* A wait that began before the promotion sleeps in the kernel unarmed, so one more datagram has to
+ * come that way. */
+static void start_if_awake(struct wire_datagrams *me)
+{
+    me->started = me->flow.carries && me->socket->kernel_reads != me->reads_when_promoted;
+    if (me->started)
+        steer(me);
+}
+
 /* A bell is rung before the packet is copied, and not again. */
 static void catch_up(struct wire_datagrams *me)
 {
@@ -198,6 +216,8 @@ static enum datagram_look peek(struct datagram_flow *flow, struct datagram *data
         return DATAGRAM_NONE;
     const struct letter *letter = inbox_peek(me->inbox, &me->position);
     if (!letter && me->tap.slot) {
+        if (unlikely(!me->started))
+            start_if_awake(me);
         catch_up(me);
         letter = inbox_peek(me->inbox, &me->position);
         if (!letter && kernel_has_news(me))
@@ -237,14 +257,6 @@ static uint64_t arrivals(struct datagram_flow *flow)
 {
     catch_up(of(flow));
     return load_acquire(&of(flow)->arrivals);
-}
-
-static void steer(struct wire_datagrams *me)
-{
-    if (me->flow.carries && !me->armed)
-        wire_steer(&me->tap);
-    else
-        wire_unsteer(&me->tap);
 }
 
 static void arm(struct datagram_flow *flow, struct sleep_plan *plan)
@@ -325,12 +337,13 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
         refusal = claim(me, fd);
 
     /* Letters that are left are still to be read, so a flow that carried goes on doing so. */
-    if (refusal)
+    if (refusal) {
         finish(me, fd);
-    else
-        flow->carries |= uses_wire(me);
+    } else if (!flow->carries) {
+        flow->carries = uses_wire(me);
+        me->reads_when_promoted = me->socket->kernel_reads;
+    }
     flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : REASON_OFF_WIRE;
-    steer(me);
 }
 
 /* A group's datagrams cannot go back, since every member would get them again. A fork child has yet

@@ -54,6 +54,7 @@ enum reason wire_claim(struct wire_tap *tap, int fd)
         wire_release(tap);
         return error == -EPIPE || error == -EPROTO ? REASON_KEEPER : REASON_RESOURCES;
     }
+    service_mark_at_death(&wire.shared->owner);
     return REASON_NONE;
 }
 
