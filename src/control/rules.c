@@ -25,7 +25,7 @@ static struct kept_rule *first, **last = &first;
 
 static const char *parse_file(struct rule_reader *reader, long fd)
 {
-    struct stat file;
+    struct stat file = {0};
     size_t size = 0;
     long got = sys(fstat, fd, &file);
 
