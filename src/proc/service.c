@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/select.h>
+#include <sys/single_threaded.h>
 
 #include "proc/lock.h"
 #include "proc/process.h"
@@ -221,7 +223,15 @@ static void *run(void *unused)
     return unused;
 }
 
-bool service_start(const struct service_client *client)
+/* Growing a descriptor table that threads share stalls the caller for milliseconds, so a program
+ * that had no threads gets its table now. Any larger, and select() could read beyond an fd_set. */
+static void grow_descriptor_table(int fd)
+{
+    if (__libc_single_threaded)
+        sys(close, sys(fcntl, fd, F_DUPFD_CLOEXEC, FD_SETSIZE / 2));
+}
+
+bool service_start(const struct service_client *client, int fd)
 {
     if (process.sandboxed || process.exiting || signal_in_handler() || !process_is_self())
         return false;
@@ -239,6 +249,7 @@ bool service_start(const struct service_client *client)
 
     if (starting) {
         int saved = errno;
+        grow_descriptor_table(fd);
         process_await_thread(exchange(&service.tid, 0));
         if (!process_start_thread(run, NULL)) {
             service.failed_at = now;

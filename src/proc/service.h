@@ -41,8 +41,8 @@ struct service_client {
 };
 
 /* Starts the threads unless they run. It fails in a signal handler, a vfork child or a sandbox,
- * and when resources are short. The caller holds no lock. */
-bool service_start(const struct service_client *client);
+ * and when resources are short. `fd` is any open descriptor. The caller holds no lock. */
+bool service_start(const struct service_client *client, int fd);
 
 /* False once a quiesce has begun. Checked under the lock that its retreat takes. */
 bool service_is_running(void);

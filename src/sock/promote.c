@@ -161,7 +161,7 @@ static void look_for_path(struct sock *sock, int fd)
         return;
     thread_record();
     if (!obstacle(sock))
-        service_start(&sock_service);
+        service_start(&sock_service, fd);
 
     lock_take(&table_lock);
     if (table_get(fd) == &sock->file && !sock->hot) {
