@@ -120,8 +120,8 @@ static bool start(struct sock *sock, int fd)
     return sock->promoted && !sock->leaving;
 }
 
-/* The receiving side starts at the program's next read: until then a thread may be in a poll()
- * that knows nothing of the flow. */
+/* The receiving side starts at the program's next read or wait: until then a thread may be in a
+ * poll() that knows nothing of the flow. */
 static void attach(struct sock *sock, int fd, uint64_t now)
 {
     struct stream *stream = stream_of(sock);
@@ -262,14 +262,29 @@ static void close_stream(struct sock *sock, int fd)
         close_flow(sock);
 }
 
+/* A peer that died with our bytes unread has reset the connection. The kernel learns that only when
+ * they are written back. */
+static NOINLINE void draw_reset(struct sock *sock)
+{
+    if (!sock->send.started || flow_call(stream_of(sock)->flow, writable))
+        return;
+    sock_lock(sock, true);
+    if (sock->send.started)
+        flow_call(stream_of(sock)->flow, push, sock->stats.fd);
+    sock_unlock(sock, true);
+}
+
 static unsigned ready(struct sock *sock, unsigned events, struct edges *edges)
 {
     struct stream *stream = stream_of(sock);
     struct flow *flow = stream->flow;
     unsigned found = 0;
 
-    if (likely(sock->receive.started))
+    if (likely(sock->receive.started) ||
+        ((events & POLLIN) && stream_start(sock, sock->stats.fd, false)))
         found = flow_call(flow, ready, edges);
+    if (unlikely(flow->reason || !sock->receive.started))
+        draw_reset(sock);
     if (found & POLLIN)
         found |= POLLRDNORM;
     if (events & (POLLOUT | POLLWRNORM))

@@ -10,3 +10,6 @@ foreach(scene ${scenes})
     set_tests_properties(programs.${scene} PROPERTIES LABELS outside TIMEOUT 600)
     set_tests_properties(programs.${scene}.kernel PROPERTIES LABELS "outside;long" TIMEOUT 600)
 endforeach()
+
+add_test(NAME programs.cpython COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/cpython.py ${PROJECT_BINARY_DIR})
+set_tests_properties(programs.cpython PROPERTIES LABELS outside TIMEOUT 600)
