@@ -137,7 +137,7 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
             io->may_sleep = true;
             status = try_io(sock, io);
             if (!io->sending && sock_may_block(sock, io))
-                spin_slept(spin.now, status != IO_DONE || io->result > 0);
+                spin_slept(&spin, status != IO_DONE || io->result > 0);
         }
         io->may_sleep = false;
     }

@@ -207,7 +207,7 @@ static long ask(struct round *round, uint64_t now)
         if (count < room || round->count > before)
             break;
     }
-    asking_done(&set->asking, now, fruitful);
+    asking_done(&set->asking, now, 0, fruitful);
     set->paths_first = round->count == call->most;
     look(round);
     round->ask_kernel = false;
@@ -352,7 +352,7 @@ long wait_epoll(const struct epoll_call *call)
         uint64_t left = clock_left(timeout, spin.now - start);
         result = sleep_on(&round, left, &gone);
         if (plugged)
-            spin_slept(spin.now, round.count);
+            spin_slept(&spin, round.count);
         if (gone) {
             set_unlock(set);
             return result;

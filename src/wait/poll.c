@@ -7,6 +7,8 @@
 #include "wait/spin.h"
 
 #define MEMBERS_ON_STACK 512
+#define SCAN_EACH 150 /* nanoseconds that the kernel spends on a descriptor in a poll that sleeps \
+                       */
 
 /* An entry whose socket is promoted. */
 struct member {
@@ -113,7 +115,7 @@ static long ask(struct poll *poll, uint64_t now)
             own -= member->found && !(poll->fds[member->index].revents & ~member->found) &&
                    poll->fds[member->index].revents;
     }
-    asking_done(&memory.asking, now, own > 0);
+    asking_done(&memory.asking, now, poll->count * SCAN_EACH, own > 0);
     return result == -EINTR && poll->any_found ? 0 : result;
 }
 
@@ -159,6 +161,7 @@ static long wait_on(struct poll *poll, uint64_t *time_left)
 {
     uint64_t timeout = *time_left;
     struct spin spin = spin_new();
+    spin.scan = poll->count * SCAN_EACH;
     uint64_t start = clock_now();
     bool spinning = timeout && spin_begin(&spin, start, timeout);
     bool due = asking_is_due(&memory.asking, start);
@@ -189,7 +192,7 @@ static long wait_on(struct poll *poll, uint64_t *time_left)
         spin_end(&spin, false);
         spinning = due = false;
         result = sleep_on(poll, clock_left(timeout, spin.now - start));
-        spin.now = spin_slept(spin.now, result > 0 || poll->any_found);
+        spin.now = spin_slept(&spin, result > 0 || poll->any_found);
         if (result || poll->any_found || spin.now - start >= timeout)
             break;
     }

@@ -19,6 +19,10 @@
 #define LEAST_ASKING_PERIOD (10 * MICROSECOND)
 #define MOST_ASKING_PERIOD (250 * MICROSECOND)
 
+/* A poll of many descriptors makes sleeping, waking and asking dearer, here and at a peer that does
+ * the same. So the spin and the asking period grow by this many scans. */
+#define SCANS_WAITED 4
+
 __thread struct spin_account spin_account;
 
 void spin_set_thread(int microseconds)
@@ -28,7 +32,13 @@ void spin_set_thread(int microseconds)
     spin_account.fixed = microseconds < 0 ? FOREVER : (uint64_t)microseconds * MICROSECOND;
 }
 
-static uint64_t budget(uint64_t now)
+static uint64_t longest(const struct spin *spin)
+{
+    return settings.spin_ns +
+           (settings.spin_ns && settings.spin_ns != FOREVER ? SCANS_WAITED * spin->scan : 0);
+}
+
+static uint64_t budget(const struct spin *spin, uint64_t now)
 {
     if (spin_account.is_set)
         return spin_account.fixed;
@@ -37,7 +47,7 @@ static uint64_t budget(uint64_t now)
     if (process.cpu_limited ||
         (!spin_account.credit && (spin_account.slept_long || now < spin_account.probe_at)))
         return 0;
-    return settings.spin_ns;
+    return longest(spin);
 }
 
 static bool begin(struct spin *spin, uint64_t now, uint64_t length)
@@ -50,7 +60,7 @@ static bool begin(struct spin *spin, uint64_t now, uint64_t length)
 
 bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
 {
-    return begin(spin, now, min_u64(budget(now), limit));
+    return begin(spin, now, min_u64(budget(spin, now), limit));
 }
 
 bool spin_begin_for_room(struct spin *spin, uint64_t limit)
@@ -89,8 +99,8 @@ void spin_end(struct spin *spin, bool hit)
     spin_stop(spin);
     if (hit) {
         counts->spin_hits++;
-        spin_account.credit =
-            min_u64(spin_account.credit + SLEEP_SAVED, BUDGETS_SAVED_UP * settings.spin_ns);
+        spin_account.credit = min_u64(spin_account.credit + SLEEP_SAVED + spin->scan,
+                                      BUDGETS_SAVED_UP * longest(spin));
         if (spin_account.credit > settings.spin_ns)
             spin_account.pause = 0;
         return;
@@ -103,7 +113,7 @@ void spin_end(struct spin *spin, bool hit)
     }
 }
 
-uint64_t spin_slept(uint64_t since, bool woken_by_data)
+uint64_t spin_slept(const struct spin *spin, bool woken_by_data)
 {
     uint64_t now = clock_now();
     struct stats_thread *counts = &thread_record()->stats;
@@ -111,16 +121,16 @@ uint64_t spin_slept(uint64_t since, bool woken_by_data)
     counts->sleeps++;
     counts->wakeups += woken_by_data;
     counts->cpu = sched_getcpu();
-    spin_account.slept_long = !woken_by_data || (now - since) / 2 > settings.spin_ns;
+    spin_account.slept_long = !woken_by_data || (now - spin->now) / 2 > longest(spin);
     return now;
 }
 
-void asking_done(struct asking *asking, uint64_t since, bool fruitful)
+void asking_done(struct asking *asking, uint64_t since, uint64_t scan, bool fruitful)
 {
     uint64_t now = clock_now();
 
     asking->due = now + min_u64(max_u64((now - since) * ASKING_SHARE, LEAST_ASKING_PERIOD),
-                                MOST_ASKING_PERIOD);
+                                MOST_ASKING_PERIOD + SCANS_WAITED * scan);
     asking->kernel_calls = self.kernel_calls;
     asking->fruitless = fruitful ? 0 : (uint32_t)min_u64(asking->fruitless + 1, ASKING_STREAK);
 }

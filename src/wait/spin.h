@@ -8,6 +8,7 @@
 
 struct spin {
     uint64_t start, now, end; /* `start` is 0 unless it is spinning */
+    uint64_t scan; /* about what the kernel takes to go through this wait's descriptors */
     uint32_t turns;
     uint32_t signals; /* self.signals when the call began */
 };
@@ -65,8 +66,8 @@ static ALWAYS_INLINE bool spin_interrupted(const struct spin *spin)
 /* Ends the spin, if there is one. */
 void spin_end(struct spin *spin, bool hit);
 
-/* After a call that may have slept since `since`. Returns the time. */
-uint64_t spin_slept(uint64_t since, bool woken_by_data);
+/* After a call that may have slept since spin->now. Returns the time. */
+uint64_t spin_slept(const struct spin *spin, bool woken_by_data);
 
 /* SHUNT_SO_SPIN. */
 void spin_set_thread(int microseconds);
@@ -77,10 +78,12 @@ struct asking {
     uint32_t kernel_calls, fast_reads;
     uint32_t fruitless; /* times in a row that the kernel had nothing to add */
     uint32_t idle;      /* waits in a row that found nothing, with no call in between */
+    uint32_t retried;   /* times in a row that the program met "nothing" by waiting again */
 };
 
 /* The kernel is skipped only in a loop that has shown itself, and for a bounded time. */
 #define ASKING_STREAK 8
+#define ASKING_HABIT 256
 
 static inline bool asking_is_due(const struct asking *asking, uint64_t now)
 {
@@ -88,14 +91,16 @@ static inline bool asking_is_due(const struct asking *asking, uint64_t now)
            asking->kernel_calls != self.kernel_calls;
 }
 
-/* Whether a wait that has found nothing may say so without asking. */
+/* Whether a wait that has found nothing may say so without asking: it may once the program is
+ * seen to spin, either just now or as a habit between its messages. */
 static inline bool asking_may_skip(struct asking *asking)
 {
-    if (asking->fast_reads != self.fast_reads)
-        asking->idle = 0;
+    if (asking->idle && asking->fast_reads != self.fast_reads)
+        asking->idle = asking->retried = 0;
     asking->fast_reads = self.fast_reads;
-    return asking->idle++ >= ASKING_STREAK;
+    asking->retried += asking->idle && asking->retried < ASKING_HABIT;
+    return asking->idle++ >= ASKING_STREAK || asking->retried == ASKING_HABIT;
 }
 
 /* The kernel was asked at `since`, and had something of its own to say or not. */
-void asking_done(struct asking *asking, uint64_t since, bool fruitful);
+void asking_done(struct asking *asking, uint64_t since, uint64_t scan, bool fruitful);
