@@ -31,6 +31,8 @@
       "use libc's socket calls")                                                                   \
     X(CALL, "call", "the program used splice, urgent data or another call that needs the kernel",  \
       "use plain sends and receives")                                                              \
+    X(NO_GAIN, "no-gain", "the kernel was carrying all that it sent anyway",                       \
+      "plain sends, and a core for each end")                                                      \
     X(OPTION, "option", "it has an option that only the kernel honours",                           \
       "see the manual's list of such options")                                                     \
     X(EPOLL, "epoll", "it is in two epoll sets, or in a nested or exclusive one",                  \

@@ -1,6 +1,7 @@
 #include "proc/lock.h"
 
 #include <linux/membarrier.h>
+#include <sys/single_threaded.h>
 
 #include "base/sys.h"
 
@@ -22,6 +23,11 @@ void lock_take(struct lock *lock)
 {
     self.locks++;
     compiler_fence();
+    if (__libc_single_threaded && lock->state == UNLOCKED) {
+        lock->state = LOCKED;
+        compiler_fence();
+        return;
+    }
     for (int i = 0; i < SPINS_BEFORE_SLEEP; i++) {
         if (load_relaxed(&lock->state) == UNLOCKED && compare_swap(&lock->state, UNLOCKED, LOCKED))
             return;
@@ -33,7 +39,9 @@ void lock_take(struct lock *lock)
 
 void lock_release(struct lock *lock)
 {
-    if (exchange(&lock->state, UNLOCKED) == CONTENDED)
+    if (__libc_single_threaded)
+        store_release(&lock->state, UNLOCKED);
+    else if (exchange(&lock->state, UNLOCKED) == CONTENDED)
         sys(futex, &lock->state, FUTEX_WAKE_PRIVATE, 1);
     self.locks--;
     signal_release();

@@ -1,12 +1,5 @@
 #include "sock/io.h"
 
-#include <fcntl.h>
-#include <sys/sendfile.h>
-#include <unistd.h>
-
-#include "base/real.h"
-#include "base/sys.h"
-
 #define SLICE_PIECES 32
 
 static size_t slice(struct iov_cursor *at, size_t limit, struct msghdr *message)
@@ -21,38 +14,8 @@ static size_t slice(struct iov_cursor *at, size_t limit, struct msghdr *message)
     return size;
 }
 
-static long whole_call(const struct io *io)
-{
-    struct msghdr *message = io->message;
-    struct iovec *iov = message->msg_iov;
-    int fd = io->fd, count = (int)message->msg_iovlen;
-
-    switch (io->call) {
-    case IO_PLAIN:
-        return io->sending ? real(write)(fd, iov->iov_base, iov->iov_len)
-                           : real(read)(fd, iov->iov_base, iov->iov_len);
-    case IO_VECTOR:
-        return io->sending ? real(writev)(fd, iov, count) : real(readv)(fd, iov, count);
-    case IO_SOCKET:
-        if (io->sending)
-            return real(sendto)(fd, iov->iov_base, iov->iov_len, io->flags,
-                                (struct sockaddr *)message->msg_name, message->msg_namelen);
-        return real(recvfrom)(fd, iov->iov_base, iov->iov_len, io->flags,
-                              (struct sockaddr *)message->msg_name,
-                              message->msg_name ? &message->msg_namelen : NULL);
-    case IO_TRANSFER:
-        if (io->transfer->splices)
-            return real(splice)(io->transfer->from, io->transfer->offset, fd, NULL, io->size,
-                                io->transfer->splice_flags);
-        return real(sendfile)(fd, io->transfer->from, io->transfer->offset, io->size);
-    default:
-        return io->sending ? real(sendmsg)(fd, message, io->flags)
-                           : real(recvmsg)(fd, message, io->flags);
-    }
-}
-
 /* A call that has moved bytes returns their count, so it raises no SIGPIPE. */
-static long rest_of_call(const struct io *io)
+long io_rest_of_call(const struct io *io)
 {
     struct iov_cursor at = io->at;
     struct iovec pieces[SLICE_PIECES];
@@ -70,15 +33,6 @@ static long rest_of_call(const struct io *io)
             break;
     }
     return (long)done;
-}
-
-long io_kernel(struct io *io)
-{
-    int saved = errno;
-    long result = sys_from_libc(io->done ? rest_of_call(io) : whole_call(io));
-
-    errno = saved;
-    return result;
 }
 
 long io_receive_now(const struct io *io, size_t limit)

@@ -1,9 +1,14 @@
 /* One send or receive call of the program's, and how far it has come. */
 #pragma once
 
+#include <fcntl.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "base/iov.h"
+#include "base/real.h"
+#include "base/sys.h"
 
 /* The kernel moves no more in one call. */
 #define IO_MOST_BYTES ((size_t)INT32_MAX & ~(size_t)4095)
@@ -48,9 +53,49 @@ enum io_status {
     IO_POLL, /* the kernel call cannot do the waiting: poll for the socket, then come back */
 };
 
+static ALWAYS_INLINE long io_whole_call(const struct io *io)
+{
+    struct msghdr *message = io->message;
+    struct iovec *iov = message->msg_iov;
+    int fd = io->fd, count = (int)message->msg_iovlen;
+
+    switch (io->call) {
+    case IO_PLAIN:
+        return io->sending ? real(write)(fd, iov->iov_base, iov->iov_len)
+                           : real(read)(fd, iov->iov_base, iov->iov_len);
+    case IO_VECTOR:
+        return io->sending ? real(writev)(fd, iov, count) : real(readv)(fd, iov, count);
+    case IO_SOCKET:
+        if (io->sending)
+            return real(sendto)(fd, iov->iov_base, iov->iov_len, io->flags,
+                                (struct sockaddr *)message->msg_name, message->msg_namelen);
+        return real(recvfrom)(fd, iov->iov_base, iov->iov_len, io->flags,
+                              (struct sockaddr *)message->msg_name,
+                              message->msg_name ? &message->msg_namelen : NULL);
+    case IO_TRANSFER:
+        if (io->transfer->splices)
+            return real(splice)(io->transfer->from, io->transfer->offset, fd, NULL, io->size,
+                                io->transfer->splice_flags);
+        return real(sendfile)(fd, io->transfer->from, io->transfer->offset, io->size);
+    default:
+        return io->sending ? real(sendmsg)(fd, message, io->flags)
+                           : real(recvmsg)(fd, message, io->flags);
+    }
+}
+
+long io_rest_of_call(const struct io *io);
+
 /* Makes the rest of the call in the kernel, as the program made it: it may sleep, and is a
- * cancellation point. Returns bytes or -errno, and does not advance `io`. */
-long io_kernel(struct io *io);
+ * cancellation point. Returns bytes or -errno, and does not advance `io`. It is inline because a
+ * system call spoils the prediction of every return that was pending across it. */
+static ALWAYS_INLINE long io_kernel(struct io *io)
+{
+    int saved = errno;
+    long result = sys_from_libc(io->done ? io_rest_of_call(io) : io_whole_call(io));
+
+    errno = saved;
+    return result;
+}
 
 /* Receives at most `limit` bytes of a stream from the kernel, never sleeping. */
 long io_receive_now(const struct io *io, size_t limit);

@@ -8,6 +8,7 @@
 #define BYTES_FOR_A_MESSAGE 8192
 #define LEAST_RETRY_HEAT 16
 #define MOST_FAILURES 12
+#define NO_GAIN_FAILURES 9 /* finding that out takes tens of thousands of messages */
 
 /* How long the first calls wait for the rendezvous when settings.promote_after is 0. */
 #define EAGER_WAIT (500 * MILLISECOND)
@@ -55,6 +56,8 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
         return NEVER;
     if (reason == REASON_COLD)
         return settings.promote_after;
+    if (reason == REASON_NO_GAIN)
+        sock->failures = max_u64(sock->failures, NO_GAIN_FAILURES);
     if (reason != REASON_OFF && reason != REASON_QUIESCED && sock->failures < MOST_FAILURES)
         sock->failures++;
     return (uint32_t)min_u64(max_u64(settings.promote_after, LEAST_RETRY_HEAT) << sock->failures,
@@ -202,6 +205,7 @@ static bool await_path(struct sock *sock, int fd, uint64_t wait_ns, bool patient
 
 bool sock_promote(struct sock *sock, int fd, uint64_t wait_ns)
 {
+    sock->insisted = true;
     if (!sock->hot)
         look_for_path(sock, fd);
     return await_path(sock, fd, wait_ns, true);

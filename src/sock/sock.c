@@ -54,23 +54,6 @@ void sock_disarm(struct sock *sock)
         sock->ops->arm(sock, NULL);
 }
 
-bool sock_call_kernel(struct sock *sock, struct io *io, long *result)
-{
-    struct side *side = io->sending ? &sock->send : &sock->receive;
-    uint32_t serial = sock->serial;
-
-    side->in_kernel++;
-    sock_unlock(sock, io->sending);
-    self.kernel_calls++;
-    store_release(&self.record->spinning_on, NULL);
-    *result = io_kernel(io);
-    sock_lock(sock, io->sending);
-    if (sock->serial != serial)
-        return false;
-    side->in_kernel--;
-    return true;
-}
-
 /* Under table_lock, in a fork child. The parent's threads may have been anywhere in the socket. */
 static void adopt(struct sock *sock)
 {

@@ -43,6 +43,7 @@ struct sock {
     bool promoted;            /* waits must ask ops->ready */
     bool nonblocking;         /* known while it is hot */
     bool accepted;
+    bool insisted; /* the program has asked for a path, so it keeps one that gains nothing */
     bool lent;       /* the keeper holds it too: its flow, open or not, is on an exclusive path */
     bool own_output; /* that path carries its sends, so the kernel's POLLOUT means nothing */
     bool sdp;        /* made as AF_INET_SDP, so its addresses may have that family */
@@ -173,7 +174,22 @@ void sock_disarm(struct sock *sock);
 
 /* Makes io_kernel() with the side's lock released. Returns false, with the lock held all the same,
  * if the socket was closed meanwhile. */
-bool sock_call_kernel(struct sock *sock, struct io *io, long *result);
+static ALWAYS_INLINE bool sock_call_kernel(struct sock *sock, struct io *io, long *result)
+{
+    struct side *side = io->sending ? &sock->send : &sock->receive;
+    uint32_t serial = sock->serial;
+
+    side->in_kernel++;
+    sock_unlock(sock, io->sending);
+    self.kernel_calls++;
+    store_release(&self.record->spinning_on, NULL);
+    *result = io_kernel(io);
+    sock_lock(sock, io->sending);
+    if (sock->serial != serial)
+        return false;
+    side->in_kernel--;
+    return true;
+}
 
 /* Under the side's lock: counts a finished call. */
 static ALWAYS_INLINE void sock_count(struct sock *sock, const struct io *io)

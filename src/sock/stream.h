@@ -21,6 +21,12 @@ struct stream {
      * kernel would wait 40 ms for an acknowledgement that no reply on the lane carries. */
     bool shadowed, nodelay, cork;
     bool kernel_holds_more; /* its last kernel send had MSG_MORE */
+
+    /* Sends in a row that have taken the kernel: see follow_kernel_run(). */
+    struct {
+        uint16_t sends, replies;
+        uint32_t began_ms;
+    } run;
 };
 
 _Static_assert(sizeof(struct stream) <= sizeof((struct sock *)0)->state, "it must fit");
@@ -85,4 +91,36 @@ static ALWAYS_INLINE bool stream_send_quick(struct sock *sock, int fd, const voi
     }
     biased_drop(HOLD_SEND);
     return sent;
+}
+
+/* Under the receiving lock: io->result is the kernel's end of stream or error. */
+void stream_end_cold_read(struct sock *sock, struct io *io);
+
+/* A whole call on a socket that has no path, by the shortest way: it must cost next to nothing.
+ * With false the caller makes the call in full. */
+static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
+{
+    bool sending = io->sending, open = true;
+
+    if (sock->ops != &stream_ops || (io->flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK)))
+        return false;
+    sock_lock(sock, sending);
+    bool cold =
+        !sock->promoted && table_get(io->fd) == &sock->file && !stream_has_error(stream_of(sock));
+    if (cold)
+        open = sock_call_kernel(sock, io, &io->result);
+    if (cold && open) {
+        if (!sending && io->result <= 0 && io->result != -EAGAIN)
+            stream_end_cold_read(sock, io);
+        sock_count(sock, io);
+    }
+    sock_unlock(sock, sending);
+
+    if (cold && !sending && io->result >= 0) {
+        io->message->msg_namelen = 0;
+        self.fast_reads++;
+    }
+    if (cold && open && io->result > 0)
+        sock_warm(sock, io->fd, (size_t)io->result);
+    return cold;
 }

@@ -323,6 +323,11 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
     return status;
 }
 
+void stream_end_cold_read(struct sock *sock, struct io *io)
+{
+    after_kernel_read(sock, io, io->result);
+}
+
 long stream_unread(struct sock *sock, int fd)
 {
     struct stream_view before, after;

@@ -1,8 +1,34 @@
 #include <fcntl.h>
 #include <netinet/tcp.h>
 
+#include "base/settings.h"
 #include "base/sys.h"
 #include "sock/stream.h"
+
+#define RUN_STEP 1024
+#define LONG_RUN_MS 50
+
+/* A fast one-way stream that keeps taking the kernel, as when it is spliced or both ends share a
+ * core, pays for its path and has lost Nagle's rule, for nothing. A stalled reader's run is short.
+ */
+static void follow_kernel_run(struct sock *sock)
+{
+    struct stream *stream = stream_of(sock);
+    const struct stats_direction *received = &sock->stats.received;
+    uint16_t replies =
+        load_relaxed(&received->fast.messages) + load_relaxed(&received->kernel.messages);
+
+    stream->run.sends = replies == stream->run.replies ? stream->run.sends + 1 : 1;
+    stream->run.replies = replies;
+    if (stream->run.sends % RUN_STEP)
+        return;
+
+    uint32_t now = clock_now() / MILLISECOND, length = now - stream->run.began_ms;
+    if (stream->run.sends == RUN_STEP || length >= 2 * LONG_RUN_MS)
+        stream->run.began_ms = now;
+    else if (length >= LONG_RUN_MS && compare_swap(&stream->flow->reason, 0, REASON_NO_GAIN))
+        sock_attend_now(sock);
+}
 
 void stream_push(struct sock *sock, int fd)
 {
@@ -34,6 +60,8 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
             io->call = IO_MESSAGE;
             io->flags |= MSG_MORE;
         }
+        if (on_path && stream->shadowed && !sock->insisted && settings.promote_after)
+            follow_kernel_run(sock);
         if (stream->shadowed && io->size)
             stream->kernel_holds_more =
                 (io->flags & MSG_MORE) ||
@@ -74,6 +102,7 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
     io->done += sent;
     io->fast += sent;
     if (sent) {
+        stream->run.sends = 0;
         /* Set before attending. A tick does the reverse, so a quick send is always attended. */
         if (!stream->quick && !stream->cork && !sock->file.share &&
             stream->flow->path == &local_stream_path)

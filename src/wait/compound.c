@@ -5,7 +5,7 @@
 #include "base/sys.h"
 #include "wait/wait.h"
 
-static long run_message(struct sock *sock, struct io *io, struct msghdr *message)
+static ALWAYS_INLINE long run_message(struct sock *sock, struct io *io, struct msghdr *message)
 {
     bool valid = message->msg_iovlen <= IOV_MAX && (message->msg_iov || !message->msg_iovlen);
 

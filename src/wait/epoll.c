@@ -18,7 +18,7 @@ struct round {
     bool unchecked;  /* there was no room for all that may be ready */
 };
 
-static long kernel_wait(const struct epoll_call *call, int skip, uint64_t timeout)
+static ALWAYS_INLINE long kernel_wait(const struct epoll_call *call, int skip, uint64_t timeout)
 {
     struct timespec time = clock_to_timespec(timeout);
     int saved = errno, most = call->most - skip;
@@ -237,7 +237,7 @@ static ALWAYS_INLINE long look_at_both(struct round *round, uint64_t now, bool d
 }
 
 /* Returns with the lock held. `*gone` says that the set was closed meanwhile. */
-static long sleep_on(struct round *round, uint64_t timeout, bool *gone)
+static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout, bool *gone)
 {
     const struct epoll_call *call = round->call;
     struct set *set = round->set;
@@ -307,7 +307,7 @@ long wait_epoll(const struct epoll_call *call)
     struct round round = {.set = set, .call = call};
     struct spin spin = spin_new();
     bool plugged = load_relaxed(&set->plugged), gone = false;
-    uint64_t start = spin.now = clock_now();
+    uint64_t start = spin.now = plugged || timeout != FOREVER ? clock_now() : 0;
     bool spinning = plugged && timeout && spin_begin(&spin, start, timeout);
     uint32_t serial = set->serial;
     long result = 0;

@@ -8,7 +8,7 @@
 #include <sys/epoll.h>
 #include <sys/select.h>
 
-#include "sock/sock.h"
+#include "sock/stream.h"
 
 /* The rest of a call whose first try gave `status`. */
 long wait_for_io(struct sock *sock, struct io *io, enum io_status status);
@@ -19,6 +19,8 @@ static ALWAYS_INLINE long wait_io(struct sock *sock, struct io *io)
     /* A fast path makes no call at which a pending cancellation would act. */
     if (sock->promoted)
         pthread_testcancel();
+    else if (stream_call_cold(sock, io))
+        return io->result;
 
     enum io_status status = io->sending ? sock->ops->send(sock, io) : sock->ops->receive(sock, io);
     return likely(status == IO_DONE) ? io->result : wait_for_io(sock, io, status);
