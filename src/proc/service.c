@@ -227,8 +227,10 @@ static void *run(void *unused)
  * that had no threads gets its table now. Any larger, and select() could read beyond an fd_set. */
 static void grow_descriptor_table(int fd)
 {
-    if (__libc_single_threaded)
-        sys(close, sys(fcntl, fd, F_DUPFD_CLOEXEC, FD_SETSIZE / 2));
+    long copy = __libc_single_threaded ? sys(fcntl, fd, F_DUPFD_CLOEXEC, FD_SETSIZE / 2) : -1;
+
+    if (copy >= 0)
+        sys(close, copy);
 }
 
 bool service_start(const struct service_client *client, int fd)
