@@ -14,6 +14,15 @@
 #define RELAX_AFTER (20 * MICROSECOND)
 #define YIELD_AFTER MILLISECOND
 
+/* A yield that takes longer has let another thread run; a sleep that takes less was ended by one.
+ */
+#define BARE_YIELD MICROSECOND
+#define HANDOVER (25 * MICROSECOND)
+#define MOST_CROWDING (SPIN_CROWDED + 4)
+
+/* A yield to a thread that keeps the core for its whole slice may lose this share of the time. */
+#define LOST_SHARE 128
+
 /* Asking takes at most this share of a thread's time. */
 #define ASKING_SHARE 64
 #define LEAST_ASKING_PERIOD (10 * MICROSECOND)
@@ -52,6 +61,8 @@ static uint64_t budget(const struct spin *spin, uint64_t now)
 
 static bool begin(struct spin *spin, uint64_t now, uint64_t length)
 {
+    spin->turns = spin_account.crowding >= SPIN_CROWDED ? SPIN_TURNS_A_CLOCK - 1 : 0;
+    spin->yielded = false;
     spin->now = now;
     spin->start = length ? now : 0;
     spin->end = length > FOREVER - now ? FOREVER : now + length;
@@ -77,6 +88,16 @@ void spin_stop(struct spin *spin)
     spin->start = 0;
 }
 
+static void yield(struct spin *spin)
+{
+    uint64_t before = spin->now;
+
+    sys(sched_yield);
+    spin->now = clock_now();
+    spin->yielded = true;
+    spin->gave_way = spin->now - before > BARE_YIELD && spin->now - before < YIELD_AFTER;
+}
+
 NOINLINE bool spin_check_time(struct spin *spin)
 {
     spin->now = clock_now();
@@ -84,8 +105,13 @@ NOINLINE bool spin_check_time(struct spin *spin)
         cpu_relax();
         pthread_testcancel();
     }
-    if (spin->now - spin->start > YIELD_AFTER && spin->turns % (SPIN_TURNS_A_CLOCK * 256) == 0)
-        sys(sched_yield);
+    if (spin_account.crowding >= SPIN_CROWDED) {
+        yield(spin);
+        spin->turns |= SPIN_TURNS_A_CLOCK - 1;
+    } else if (spin->now - spin->start > YIELD_AFTER &&
+               spin->turns % (SPIN_TURNS_A_CLOCK * 256) == 0) {
+        yield(spin);
+    }
     return spin->now < spin->end;
 }
 
@@ -99,6 +125,11 @@ void spin_end(struct spin *spin, bool hit)
     spin_stop(spin);
     if (hit) {
         counts->spin_hits++;
+        if (unlikely(spin->yielded && spin->gave_way))
+            spin_account.crowding = MOST_CROWDING;
+        else if (unlikely(spin_account.crowding) &&
+                 (spin->yielded || spin_account.crowding < SPIN_CROWDED))
+            spin_account.crowding--;
         spin_account.credit = min_u64(spin_account.credit + SLEEP_SAVED + spin->scan,
                                       BUDGETS_SAVED_UP * longest(spin));
         if (spin_account.credit > settings.spin_ns)
@@ -111,6 +142,11 @@ void spin_end(struct spin *spin, bool hit)
         spin_account.pause = min_u64(max_u64(2 * spin_account.pause, LEAST_PAUSE), MOST_PAUSE);
         spin_account.probe_at = spin->now + spin_account.pause;
     }
+    spin_account.just_missed = !spin->yielded;
+    if (spin->yielded && spin->now - spin->end > YIELD_AFTER / 2 && spin->now > spin->end) {
+        spin_account.credit = spin_account.crowding = 0;
+        spin_account.probe_at = spin->now + min_u64(spent * LOST_SHARE, SECOND);
+    }
 }
 
 uint64_t spin_slept(const struct spin *spin, bool woken_by_data)
@@ -121,6 +157,11 @@ uint64_t spin_slept(const struct spin *spin, bool woken_by_data)
     counts->sleeps++;
     counts->wakeups += woken_by_data;
     counts->cpu = sched_getcpu();
+    if (spin_account.just_missed && !(woken_by_data && now - spin->now < HANDOVER))
+        spin_account.crowding = 0;
+    else if (spin_account.just_missed && ++spin_account.crowding == SPIN_CROWDED)
+        spin_account.probe_at = 0;
+    spin_account.just_missed = false;
     spin_account.slept_long = !woken_by_data || (now - spin->now) / 2 > longest(spin);
     return now;
 }

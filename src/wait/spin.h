@@ -1,6 +1,10 @@
 /* When a thread spins, and for how long. Each thread keeps its own account: a spin that ends with
  * data earns the sleep that it saved, one that does not costs its length, and a thread with nothing
- * left only probes now and then. So it does not spin for a peer that is idle or shares its core. */
+ * left only probes now and then. So it does not spin for a peer that is idle.
+ *
+ * A peer that shares the thread's core answers only once the spin has ended. The thread then yields
+ * at each turn instead, which is cheaper than a sleep; and as both stay runnable, the scheduler
+ * moves one to a free core, where sleeping would have kept them together. */
 #pragma once
 
 #include "base/clock.h"
@@ -10,21 +14,26 @@ struct spin {
     uint64_t start, now, end; /* `start` is 0 unless it is spinning */
     uint64_t scan; /* about what the kernel takes to go through this wait's descriptors */
     uint32_t turns;
-    uint32_t signals; /* self.signals when the call began */
+    bool yielded, gave_way; /* it has, and another thread ran at the last yield */
+    uint32_t signals;       /* self.signals when the call began */
 };
 
 extern __thread struct spin_account {
     uint64_t credit;
     uint64_t pause, probe_at;
+    uint8_t crowding; /* evidence that the peer is on this core; at SPIN_CROWDED it yields */
+    bool just_missed;
     bool slept_long; /* so a spin would have missed */
     bool is_set;     /* by the program, to `fixed` */
     uint64_t fixed;
 } spin_account;
 
+#define SPIN_CROWDED 2
+
 /* Whether a moment's spin needs no further thought. */
 static inline bool spin_is_paying(void)
 {
-    return spin_account.credit;
+    return spin_account.credit && spin_account.crowding < SPIN_CROWDED;
 }
 
 /* Call at the start of a wait. */
