@@ -240,6 +240,22 @@ static bool free_closed(struct rdma_stream *stream)
     return true;
 }
 
+/* The keeper takes the end of the link for the program's death, so it stays while any stream does. */
+static void drop_idle_link(void)
+{
+    bool needed = false;
+
+    if (exchange(&path.busy, true))
+        return;
+    lock_take(&path.link_lock);
+    pool_each (struct rdma_stream, stream, &streams)
+        needed |= is_here(stream, RDMA_LIVE);
+    if (!needed)
+        hidden_close(&path.link);
+    lock_release(&path.link_lock);
+    store_release(&path.busy, false);
+}
+
 static uint64_t do_chores(uint64_t now)
 {
     uint64_t next = FOREVER;
@@ -248,7 +264,11 @@ static uint64_t do_chores(uint64_t now)
         uint64_t alarm = is_here(stream, RDMA_LIVE) ? load_acquire(&stream->out.alarm) : 0;
         if (alarm)
             next = min_u64(next, alarm > now ? alarm : rdma_ring_alarm(stream, now));
-        if (is_here(stream, RDMA_CLOSED) && !free_closed(stream))
+        if (!is_here(stream, RDMA_CLOSED))
+            continue;
+        if (free_closed(stream))
+            drop_idle_link();
+        else
             next = min_u64(next, now + FREE_RETRY);
     }
     return next;
@@ -265,6 +285,8 @@ void rdma_close(struct flow *flow)
 
     if (stream->generation != stats.generation) {
         free_stream(stream);
+        notice_fork();
+        drop_idle_link();
         return;
     }
     stop_keeper(stream);
