@@ -93,6 +93,14 @@ static bool parse_switch(struct text value, bool *out)
     return *out || text_find(value, "off 0 no false") >= 0;
 }
 
+static bool parse_rdma(struct text value)
+{
+    bool on, good = parse_switch(value, &on);
+
+    settings.paths |= (unsigned)on << SHUNT_PATH_RDMA;
+    return good;
+}
+
 /* rules_load() reads the file. */
 static bool parse_rules(struct text value)
 {
@@ -175,6 +183,8 @@ const struct setting setting_table[] = {
     {"wire", "SHUNT_WIRE", "IFACE[:dedicated][,...]", "",
      "up to 8 different interfaces, as in eth1,eth2:dedicated",
      "Add the wire path on these interfaces. It needs shunt run, and privileges.", parse_wire},
+    {"rdma", "SHUNT_RDMA", NULL, "off", "on or off",
+     "Add the rdma path, for streams between hosts with RDMA. It needs shunt run.", parse_rdma},
     {"keeper", "SHUNT_KEEPER", "TICKET", "", "the value that shunt run gave it",
      "How programs reach the keeper of wire and rdma. shunt run sets it.", parse_keeper},
     {"spin", "SHUNT_SPIN", "MICROSECONDS", "profile", "0 to 1000000000, forever or profile",

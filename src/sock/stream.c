@@ -12,7 +12,7 @@
 #define FIREWALL_PERIOD SECOND
 
 /* In the order in which they are tried. */
-static const struct stream_path *const paths[] = {&local_stream_path};
+static const struct stream_path *const paths[] = {&local_stream_path, &rdma_stream_path};
 
 static void notify(void *sock)
 {
@@ -30,6 +30,9 @@ static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
     struct stream *stream = stream_of(sock);
     struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie, NULL};
 
+    if (stream->untried & 1u << SHUNT_PATH_RDMA && !(ends.opening = stream_opening(stream)))
+        return REASON_RESOURCES;
+
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
         struct flow header = {
             .path = paths[i], .reason = REASON_MEETING, .owner = sock, .notify = notify};
@@ -38,6 +41,7 @@ static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
         stream->untried &= ~(1u << paths[i]->id);
         stream->flow = paths[i]->open(fd, &ends, &header);
         if (stream->flow) {
+            sock->lent = paths[i]->exclusive;
             sock_set_path(sock, SHUNT_PATH_KERNEL, REASON_MEETING);
             return REASON_NONE;
         }
@@ -90,6 +94,7 @@ static void close_flow(struct sock *sock)
     stream->written_back = 0;
     stream->error = stream->error ?: flow->error;
     stream->flow = NULL;
+    sock->lent = false;
     stream->quick = false;
     sock->stats.queue_now = sock->stats.queue_limit = 0;
     flow->path->close(flow);
@@ -109,8 +114,24 @@ bool stream_start(struct sock *sock, int fd, bool sending)
     return side->started = true;
 }
 
+static void meet(struct sock *sock, int fd)
+{
+    struct flow *flow = load_relaxed(&stream_of(sock)->flow);
+
+    if (flow && !sock->promoted && flow->path->meet)
+        flow->path->meet(flow, fd);
+}
+
+void stream_warm(struct sock *sock, int fd, size_t bytes)
+{
+    sock_warm(sock, fd, bytes);
+    if (unlikely(sock->lent))
+        meet(sock, fd);
+}
+
 static bool start(struct sock *sock, int fd)
 {
+    meet(sock, fd);
     for (int sending = 0; sending < 2; sending++) {
         sock_lock(sock, sending);
         if (table_get(fd) == &sock->file)
@@ -171,7 +192,7 @@ static bool tick(struct sock *sock, uint64_t now)
         return false;
 
     struct flow *flow = stream->flow;
-    if (now >= stream->firewall_at + FIREWALL_PERIOD) {
+    if (now >= stream->firewall_at + FIREWALL_PERIOD && !sock->lent) {
         stream->firewall_at = now;
         store_relaxed(&stream->firewall_due, true);
     }
@@ -208,7 +229,7 @@ static enum retreat_result retreat(struct sock *sock, int fd)
     struct stream *stream = stream_of(sock);
     enum retreat_result result = RETREAT_DONE;
 
-    if (sock->promoted) {
+    if (sock->promoted || sock->lent) {
         fd = checked(stream, fd);
         stream->quick = sock->send.started = false;
         result = stream->flow->path->retreat(stream->flow, fd);
@@ -245,6 +266,7 @@ static void inherit(struct sock *sock)
     if (!stream->flow)
         return;
     stream->flow->written_back = stream->written_back = 0;
+    sock->receive.started &= !sock->lent;
     stream->flow->path->inherit(stream->flow);
     sock->leaving = REASON_SHARED;
 }
@@ -256,10 +278,11 @@ static void close_stream(struct sock *sock, int fd)
 
     /* Closing with unread input resets the connection. */
     if (sock->promoted && fd >= 0 && retreat(sock, fd) != RETREAT_DONE && !sock->file.share &&
-        !sock->pinned)
+        !sock->pinned && !sock->lent)
         sys(setsockopt, checked(stream, fd), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
     if (stream->flow)
         close_flow(sock);
+    stream_forget_opening(stream);
 }
 
 /* A peer that died with our bytes unread has reset the connection. The kernel learns that only when
@@ -287,7 +310,11 @@ static unsigned ready(struct sock *sock, unsigned events, struct edges *edges)
         draw_reset(sock);
     if (found & POLLIN)
         found |= POLLRDNORM;
-    if (events & (POLLOUT | POLLWRNORM))
+    if (unlikely(sock->own_output) && edges)
+        edges->refusals = load_relaxed(&stream->refusals);
+    if ((events & (POLLOUT | POLLWRNORM)) && unlikely(sock->own_output))
+        found |= flow->path->writable(flow) ? POLLOUT | POLLWRNORM : 0;
+    else if (events & (POLLOUT | POLLWRNORM))
         found |= sock->send.started && !sock->send.in_kernel && !process_has_calls() &&
                          flow_call(flow, writable)
                      ? POLLOUT | POLLWRNORM
@@ -299,6 +326,8 @@ static unsigned ready(struct sock *sock, unsigned events, struct edges *edges)
 
 static void arm(struct sock *sock, struct sleep_plan *plan)
 {
+    if (plan)
+        plan->own_output |= sock->own_output;
     flow_call(stream_of(sock)->flow, arm, plan);
 }
 
@@ -342,6 +371,8 @@ static long shutdown_stream(struct sock *sock, int fd, int how)
         stream->quick = sock->send.started = false;
         stream->send_stopped = true;
         sock_unlock(sock, true);
+        if (sock->own_output)
+            sock_retreat(sock, fd, REASON_SHUTDOWN);
     }
     return sys_from_libc(real(shutdown)(fd, how));
 }

@@ -2,10 +2,13 @@
  * stream_send.c and stream_receive.c the data. */
 #pragma once
 
+#include "base/settings.h"
 #include "sock/sock.h"
 
 struct stream {
     struct flow *flow;
+    struct opening *opening;
+    uint64_t refusals; /* as in struct edges */
     uint64_t cookie;
     uint64_t firewall_at;  /* when the kernel was last given a message to judge */
     uint64_t asked_at;     /* when a read last asked the kernel */
@@ -38,6 +41,22 @@ static ALWAYS_INLINE struct stream *stream_of(struct sock *sock)
 
 /* Under the side's lock: starts it on the path if it can be. Returns whether it is started. */
 bool stream_start(struct sock *sock, int fd, bool sending);
+
+/* With no lock, after a call that moved `bytes` through the kernel. */
+void stream_warm(struct sock *sock, int fd, size_t bytes);
+
+/* NULL if memory is short. */
+struct opening *stream_opening(struct stream *stream);
+void stream_note_opening(struct stream *stream, const struct io *io);
+void stream_forget_opening(struct stream *stream);
+
+/* Under the side's lock: counts a finished call. */
+static ALWAYS_INLINE void stream_count(struct sock *sock, const struct io *io)
+{
+    sock_count(sock, io);
+    if (unlikely(settings.paths & 1u << SHUNT_PATH_RDMA))
+        stream_note_opening(stream_of(sock), io);
+}
 
 static inline bool stream_has_error(const struct stream *stream)
 {
@@ -112,7 +131,7 @@ static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
     if (cold && open) {
         if (!sending && io->result <= 0 && io->result != -EAGAIN)
             stream_end_cold_read(sock, io);
-        sock_count(sock, io);
+        stream_count(sock, io);
     }
     sock_unlock(sock, sending);
 
@@ -121,6 +140,6 @@ static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
         self.fast_reads++;
     }
     if (cold && open && io->result > 0)
-        sock_warm(sock, io->fd, (size_t)io->result);
+        stream_warm(sock, io->fd, (size_t)io->result);
     return cold;
 }

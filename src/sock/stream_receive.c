@@ -224,7 +224,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     flow->path->peek(flow, &view);
     if (!io->size && span_bytes(&view)) {
         step = finish(io, 0);
-    } else if (plan.fd_count || (view.in_kernel && span_bytes(&view))) {
+    } else if (plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) {
         *status = IO_POLL;
         step = STEP_BUSY;
     } else if (!span_bytes(&view)) {
@@ -309,7 +309,7 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
         step = receive_once(sock, io, &status);
     while (unlikely(step == STEP_AGAIN));
     if (step == STEP_DONE)
-        sock_count(sock, io);
+        stream_count(sock, io);
     sock_unlock(sock, false);
 
     if (step == STEP_DONE && io->result >= 0) {
@@ -318,7 +318,7 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
         if (in_parts)
             io->message->msg_controllen = io->message->msg_flags = 0;
         else if (io->result)
-            sock_warm(sock, io->fd, (size_t)io->result);
+            stream_warm(sock, io->fd, (size_t)io->result);
     }
     return status;
 }

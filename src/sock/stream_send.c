@@ -45,7 +45,7 @@ void stream_push(struct sock *sock, int fd)
 static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *status)
 {
     struct stream *stream = stream_of(sock);
-    bool on_path = sock->send.started;
+    bool on_path = sock->send.started && (io->size || !sock->own_output);
     long result;
 
     if (on_path && !stream->flow->path->write_back(stream->flow, io->fd)) {
@@ -87,8 +87,9 @@ static bool needs_kernel(struct sock *sock, const struct io *io)
     const struct stream *stream = stream_of(sock);
 
     return !io->size || io->transfer || (io->flags & ~(STREAM_PLAIN_FLAGS | MSG_MORE)) ||
-           io->message->msg_controllen || sock->send.in_kernel || stream->kernel_holds_more ||
-           load_relaxed(&stream->firewall_due) || stream_has_error(stream) || sock_is_shared(sock);
+           io->message->msg_controllen || (sock->send.in_kernel && !sock->own_output) ||
+           stream->kernel_holds_more || load_relaxed(&stream->firewall_due) ||
+           stream_has_error(stream) || sock_is_shared(sock);
 }
 
 static enum send_result send_by_path(struct sock *sock, struct io *io)
@@ -101,6 +102,10 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
 
     io->done += sent;
     io->fast += sent;
+    if (unlikely(sock->lent)) {
+        sock->own_output |= sent || result != SEND_KERNEL;
+        stream->refusals += result == SEND_FULL;
+    }
     if (sent) {
         stream->run.sends = 0;
         /* Set before attending. A tick does the reverse, so a quick send is always attended. */
@@ -110,6 +115,15 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
         sock_attend_later(sock);
     }
     return result;
+}
+
+/* With no lock. The send needs the kernel, which must first have all that the path was given. */
+static NOINLINE enum io_status leave_path(struct sock *sock, struct io *io, enum reason reason)
+{
+    if (sock_retreat_within(sock, io->fd, reason ?: REASON_CALL, 0) == RETREAT_DONE ||
+        !io->may_sleep)
+        return IO_BUSY;
+    return sock_may_block(sock, io) ? IO_POLL : io_finish(io, -EAGAIN);
 }
 
 enum io_status stream_send(struct sock *sock, struct io *io)
@@ -129,6 +143,12 @@ enum io_status stream_send(struct sock *sock, struct io *io)
         !needs_kernel(sock, io))
         result = send_by_path(sock, io);
 
+    if (unlikely(result == SEND_KERNEL) && sock->own_output && io->size) {
+        enum reason reason = sock_is_shared(sock) ? REASON_SHARED : stream_of(sock)->flow->reason;
+        sock_unlock(sock, true);
+        return leave_path(sock, io, reason);
+    }
+
     bool open = true;
     if (result == SEND_DONE)
         status = io_finish(io, 0);
@@ -137,10 +157,10 @@ enum io_status stream_send(struct sock *sock, struct io *io)
     else
         open = send_by_kernel(sock, io, &status);
     if (open && status == IO_DONE)
-        sock_count(sock, io);
+        stream_count(sock, io);
     sock_unlock(sock, true);
 
     if (open && status == IO_DONE && io->result > 0 && !io->fast)
-        sock_warm(sock, io->fd, (size_t)io->result);
+        stream_warm(sock, io->fd, (size_t)io->result);
     return status;
 }

@@ -7,8 +7,9 @@
 #include "wait/spin.h"
 
 #define MEMBERS_ON_STACK 512
-#define SCAN_EACH 150 /* nanoseconds that the kernel spends on a descriptor in a poll that sleeps \
-                       */
+#define SCAN_EACH                                                                   \
+    150 /* nanoseconds that the kernel spends on a descriptor in a poll that sleeps \
+         */
 
 /* An entry whose socket is promoted. */
 struct member {
@@ -25,6 +26,7 @@ struct poll {
     const sigset_t *mask;
     struct member *members, *end;
     bool any_found, ask_kernel; /* by the last look */
+    bool own_output;            /* of some member */
 };
 
 /* Loops poll the same descriptors again and again, so this is kept for a thread's last array. */
@@ -53,19 +55,26 @@ long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigse
 long poll_kernel_and_plan(struct pollfd *fds, nfds_t count, const struct sleep_plan *plan,
                           uint64_t timeout, const sigset_t *mask)
 {
-    if (!plan->fd_count)
+    if (!sleep_plan_needs_poll(plan))
         return poll_kernel(fds, count, timeout, mask);
 
     size_t size = (count + plan->fd_count) * sizeof *fds;
     struct pollfd *all = count <= MEMBERS_ON_STACK ? alloca(size) : pages_get(size);
     if (!all)
         return -ENOMEM;
-    memcpy(all, fds, count * sizeof *fds);
+    for (nfds_t i = 0; i < count; i++) {
+        struct sock *sock = plan->own_output ? sock_find(fds[i].fd) : NULL;
+        all[i] = fds[i];
+        if (sock && sock->own_output)
+            all[i].events &= ~OUTPUT_EVENTS;
+    }
     for (unsigned i = 0; i < plan->fd_count; i++)
         all[count + i] = (struct pollfd){plan->fds[i], POLLIN, 0};
 
-    long result = poll_kernel(all, count + plan->fd_count, timeout, mask);
-    memcpy(fds, all, count * sizeof *fds);
+    long result =
+        poll_kernel(all, count + plan->fd_count, min_u64(timeout, plan->nap ?: FOREVER), mask);
+    for (nfds_t i = 0; i < count; i++)
+        fds[i].revents = all[i].revents;
     for (unsigned i = 0; i < plan->fd_count && result > 0; i++)
         result -= all[count + i].revents != 0;
     if (count > MEMBERS_ON_STACK)
@@ -106,7 +115,9 @@ static long merge(struct poll *poll, long from_kernel)
 /* The kernel first, or a message on a pipe could overtake earlier bytes on a path. */
 static long ask(struct poll *poll, uint64_t now)
 {
-    long result = poll_kernel(poll->fds, poll->count, 0, poll->any_found ? NULL : poll->mask);
+    static const struct sleep_plan plans[] = {{.own_output = false}, {.own_output = true}};
+    long result = poll_kernel_and_plan(poll->fds, poll->count, &plans[poll->own_output], 0,
+                                       poll->any_found ? NULL : poll->mask);
     long own = result;
 
     if (result > 0) {
@@ -226,6 +237,7 @@ long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset
             continue;
         if (!poll.members && !(poll.end = poll.members = pages_get(size)))
             return -ENOMEM;
+        poll.own_output |= sock->own_output;
         *poll.end++ = (struct member){.sock = sock, .serial = sock->serial, .index = (uint32_t)i};
     }
     if (poll.end == poll.members) {

@@ -82,6 +82,10 @@ bool enter_user_namespace(int others)
 
 void enter_private_network(void)
 {
+    /* Soft-RoCE works only in the first namespace, which in a guest of the lab is private too. */
+    if (getenv("LAB_GUEST") && getenv("SHUNT_KEEPER") &&
+        access("/sys/class/infiniband/rxe0", F_OK) == 0)
+        return;
     if (unshare(CLONE_NEWNET) != 0 && !enter_user_namespace(CLONE_NEWNET))
         skip("needs root or user namespaces, to make a network namespace");
     /* A Unix socket, so that the case's own socket is the first that Shunt sees. */

@@ -240,7 +240,8 @@ static bool free_closed(struct rdma_stream *stream)
     return true;
 }
 
-/* The keeper takes the end of the link for the program's death, so it stays while any stream does. */
+/* The keeper takes the end of the link for the program's death, so it stays while any stream does.
+ */
 static void drop_idle_link(void)
 {
     bool needed = false;
