@@ -134,6 +134,12 @@ struct datagram_path {
 
 extern const struct datagram_path local_datagram_path, wire_datagram_path;
 
+/* Three of the local path's calls by name, so that link-time optimisation can inline them. */
+bool local_datagram_send(struct datagram_flow *flow, int fd, const struct datagram_name *to,
+                         struct iov_cursor data, size_t size);
+enum datagram_look local_datagram_peek(struct datagram_flow *flow, struct datagram *datagram);
+bool local_datagram_consume(struct datagram_flow *flow, bool lend);
+
 /* Counts this process's kernel sends by destination port, so that a path can set `after_kernel`. */
 extern uint32_t datagram_kernel_sends[1024];
 

@@ -3,13 +3,16 @@
 /* Keeps every difference of two charges well inside an int32_t. */
 #define LIMIT_MOST (UINT32_C(1) << 30)
 
+/* Keeps the writer of a full log off the lines that its members are reading. */
+#define LAP_SLACK (8 * log_charge(64))
+
 void log_writer_init(struct log_writer *writer, char *log, uint32_t start, uint32_t limit)
 {
     *writer = (struct log_writer){
         .log = log,
         .tail.offset = start,
         .start = start,
-        .lap_limit = (uint32_t)min_u64(max_u64(limit, 1), LIMIT_MOST),
+        .lap_limit = (uint32_t)min_u64(limit, LIMIT_MOST) + LAP_SLACK,
     };
 }
 

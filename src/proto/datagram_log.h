@@ -5,8 +5,13 @@
  * uses the kernel, which queues or drops as it always does.
  *
  * Members poll the header at their cursor, so the writer empties each header before it publishes
- * the record in front of it. A record is PENDING while the writer looks for sleepers, and then
- * becomes READY, or EMPTY again if the datagram has to take the kernel. */
+ * the record in front of it.
+ *
+ * A record cannot be taken back, so the writer says that one is coming, then looks for sleepers,
+ * and only then publishes. A member marks itself asleep and then looks for what is coming, so at
+ * least one of the two sees the other. The writer says it in one of two ways: by making the header
+ * PENDING, or in the intent word, which spares a polled header a second journey between the cores
+ * but which members read only on their way to sleep. */
 #pragma once
 
 #include "base/base.h"
@@ -54,7 +59,8 @@ static inline uint32_t log_charge(uint32_t size)
     return size + 768;
 }
 
-/* Where a log begins. Busy logs advance in step, and would otherwise fight for cache sets. */
+/* Where records begin, a line after the intent word. Busy logs advance in step, and would otherwise
+ * fight for cache sets. */
 static inline uint32_t log_start(uint32_t colour)
 {
     return (1 + colour * 13 % 63) * CACHE_LINE;
@@ -101,6 +107,17 @@ static inline enum log_state log_read(const char *log, uint32_t start, union log
     return LOG_READY;
 }
 
+static inline bool log_start_is_valid(uint32_t start)
+{
+    return start >= CACHE_LINE && start < LOG_SIZE / 8 && start % CACHE_LINE == 0;
+}
+
+/* Read it before the header. */
+static inline bool log_has_intent(const char *log, uint32_t start)
+{
+    return load_acquire((const uint32_t *)(log + start - CACHE_LINE));
+}
+
 struct log_writer {
     char *log;
     union log_cursor tail;
@@ -144,10 +161,21 @@ static inline char *log_reserve(const struct log_writer *writer, uint32_t size)
     return (char *)(log_header_at(writer, writer->tail.offset) + 1);
 }
 
-/* Follow this with a look for sleepers, then log_publish() or log_withdraw(). A member marks itself
- * asleep and then reads the header, so at least one of the two sees the other. */
-static inline void log_propose(struct log_writer *writer, uint32_t size, unsigned flags,
-                               uint64_t stamp)
+static inline void log_intend(struct log_writer *writer, bool on)
+{
+    uint32_t *intent = (uint32_t *)(writer->log + writer->start - CACHE_LINE);
+
+    if (on) {
+        exchange(intent, true);
+        fence_after_atomic();
+    } else {
+        store_release(intent, false);
+    }
+}
+
+/* Completes the record but for its state, and returns its flags. */
+static inline unsigned log_describe(struct log_writer *writer, uint32_t size, unsigned flags,
+                                    uint64_t stamp)
 {
     struct log_header *header = log_header_at(writer, writer->tail.offset);
 
@@ -157,16 +185,18 @@ static inline void log_propose(struct log_writer *writer, uint32_t size, unsigne
     header->size = (uint16_t)size;
     header->flags = (uint16_t)flags;
     header->stamp = stamp;
-    exchange(&header->state, LOG_PENDING);
+    return flags;
+}
+
+static inline void log_propose(struct log_writer *writer)
+{
+    exchange(&log_header_at(writer, writer->tail.offset)->state, LOG_PENDING);
     fence_after_atomic();
 }
 
-static inline void log_publish(struct log_writer *writer)
+static inline void log_publish(struct log_writer *writer, uint32_t size, unsigned flags)
 {
-    struct log_header *header = log_header_at(writer, writer->tail.offset);
-    uint32_t size = header->size, flags = header->flags;
-
-    store_release(&header->state, LOG_READY);
+    store_release(&log_header_at(writer, writer->tail.offset)->state, LOG_READY);
     writer->tail = log_after(writer->tail, writer->start, size, flags);
     writer->lap_charge += log_charge(size);
     if (flags & LOG_WRAP) {

@@ -66,7 +66,7 @@ static void describe(struct sock *sock, int fd)
 static void arm(struct sock *sock, struct sleep_plan *plan)
 {
     each_flow (flow, datagrams_of(sock))
-        datagram_call(flow, arm, plan);
+        flow->path->arm(flow, plan);
 }
 
 /* Inside a change: makes the socket agree with what its flows now say. */
@@ -92,7 +92,7 @@ static void follow_flows(struct sock *sock, int fd)
         datagrams->mode = DATAGRAM_MERGING;
     else if (!datagrams->borrowed && !sock->leaving)
         datagrams->mode = DATAGRAM_MUST_BORROW;
-    datagrams->kernel_due = true;
+    sock->kernel_due = true;
 
     bool was_promoted = sock->promoted;
     reason = path ? REASON_NONE : reason ?: REASON_PEER_PLAIN;

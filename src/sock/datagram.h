@@ -22,6 +22,7 @@ struct datagram_details {
     uint32_t timestamping;         /* the program's own SO_TIMESTAMPING, while ours is borrowed */
     uint32_t kernel_drops;         /* as last seen */
     uint32_t path_drops, diverted; /* of flows that are gone */
+    uint32_t kernel_calls;         /* self.kernel_calls when the kernel was last asked */
     uint32_t drops_told;           /* by the last SO_RXQ_OVFL */
     uint64_t kernel_head; /* the stamp of the real socket's first datagram, or 0 if not known */
     bool gave_up;         /* on a sender that stopped in mid-send */
@@ -36,13 +37,14 @@ struct datagrams {
     struct datagram_flow *peeked; /* the program has seen its next datagram, which must come next */
     struct address peer;          /* while it is cold, only the port */
 
-    uint8_t reports;  /* enum report */
-    uint8_t borrowed; /* enum report: turned on in the real socket for our own use */
-    uint8_t mode;     /* enum datagram_mode */
-    uint8_t run;      /* datagrams and empty looks until the kernel is asked in any case */
-    bool kernel_due;  /* it may hold something, and has not said EAGAIN since */
+    int32_t run;       /* counts down to when the kernel is asked in any case */
+    uint8_t reports;   /* enum report */
+    uint8_t borrowed;  /* enum report: turned on in the real socket for our own use */
+    uint8_t mode;      /* enum datagram_mode */
+    uint8_t fruitless; /* times in a row that it had nothing */
     bool kernel_peeked;
     bool lent;
+    bool took; /* the last call got a datagram from a path */
 
     bool corked, sent_fast;
     bool stamps_sends; /* SO_TIMESTAMPING asks for that, which only the kernel can do */
@@ -67,9 +69,8 @@ static inline struct datagrams *datagrams_of(struct sock *sock)
     for (struct datagram_flow **at_ = (datagrams)->flows, *name; \
          at_ < (datagrams)->flows + DATAGRAM_PATHS && (name = *at_); at_++)
 
-/* Calls a flow's path. Naming the local one lets link-time optimisation inline it. */
-#define datagram_call(flow, call, ...)                                                            \
-    (likely((flow)->path == &local_datagram_path) ? local_datagram_path.call(flow, ##__VA_ARGS__) \
+#define datagram_call(flow, call, ...)                                                         \
+    (likely((flow)->path == &local_datagram_path) ? local_datagram_##call(flow, ##__VA_ARGS__) \
                                                   : (flow)->path->call(flow, ##__VA_ARGS__))
 
 /* datagram.c. The first two are for inside a change. */

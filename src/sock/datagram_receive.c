@@ -6,9 +6,14 @@
 #include "base/sys.h"
 #include "sock/datagram.h"
 
-/* Senders that no path knows get their turn after this many datagrams, or empty looks. */
-#define RUN_MOST 255
-#define RUN_AFTER_KERNEL 8
+/* Senders that no path knows get their turn after a run of datagrams and empty looks, which doubles
+ * each time that the kernel has nothing. */
+#define RUN_LEAST 32
+#define RUN_DOUBLINGS 9
+#define RUN_OF_A_DATAGRAM 32
+
+/* After so many empty answers, a loop that drains the socket is spared the next ones. */
+#define FRUITLESS_ENOUGH 16
 
 /* What is next. `flow` is NULL unless a path has a datagram. */
 struct next {
@@ -26,30 +31,37 @@ enum step {
     STEP_CLOSED, /* the same, and the socket is gone */
 };
 
-/* Returns whether a path says that a datagram has gone to the kernel. */
-static ALWAYS_INLINE bool look(struct datagrams *datagrams, struct next *next)
+/* Returns whether a path says that a datagram has gone, or may go, to the kernel. */
+static ALWAYS_INLINE bool look(struct sock *sock, struct next *next)
 {
+    struct datagrams *datagrams = datagrams_of(sock);
     bool in_kernel = false;
 
     next->flow = NULL;
     next->coming = false;
     each_flow (flow, datagrams) {
-        struct datagram datagram;
-        enum datagram_look found = datagram_call(flow, peek, &datagram);
+        struct datagram later;
+        enum datagram_look found = flow->path->peek(flow, next->flow ? &later : &next->datagram);
 
-        if (found == DATAGRAM_FOUND) {
-            if (next->flow && flow != datagrams->peeked &&
-                (next->flow == datagrams->peeked || next->datagram.stamp <= datagram.stamp))
-                continue;
-            next->flow = flow;
-            next->datagram = datagram;
-        } else if (unlikely(found != DATAGRAM_NONE)) {
+        if (found != DATAGRAM_FOUND) {
             next->coming |= found == DATAGRAM_COMING;
-            in_kernel = true;
-            store_relaxed(&datagrams->kernel_due, true);
+            in_kernel |= found != DATAGRAM_NONE;
+        } else if (!next->flow) {
+            next->flow = flow;
+        } else if (flow == datagrams->peeked ||
+                   (next->flow != datagrams->peeked && later.stamp < next->datagram.stamp)) {
+            next->flow = flow;
+            next->datagram = later;
         }
     }
+    if (in_kernel)
+        store_relaxed(&sock->kernel_due, true);
     return in_kernel;
+}
+
+static ALWAYS_INLINE bool is_only_local(const struct datagrams *datagrams)
+{
+    return datagrams->flows[0]->path == &local_datagram_path && !datagrams->flows[1];
 }
 
 /* Without stamps on both sides, the path's own word decides. */
@@ -61,71 +73,75 @@ static bool kernel_is_older(const struct next *next, uint64_t kernel_stamp)
 
 /* Looks at the real socket's first datagram, and then at the paths again: the kernel may have been
  * given it after a path was given another. A peek takes the socket's error, as a receive would. */
-static NOINLINE enum step consult_kernel(struct datagrams *datagrams, int fd, struct next *next,
-                                         long *error)
+static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next *next, long *error)
 {
+    struct datagrams *datagrams = datagrams_of(sock);
     struct datagram_details *details = datagrams->details;
     struct overheard heard;
 
+    datagrams->run = RUN_LEAST << min_u64(datagrams->fruitless, RUN_DOUBLINGS);
     if (next->flow && details->kernel_head && !kernel_is_older(next, details->kernel_head))
         return STEP_PATH;
-    store_relaxed(&datagrams->kernel_due, false);
-    datagrams->run = datagrams->run ?: RUN_MOST;
+    store_relaxed(&sock->kernel_due, false);
     details->kernel_head = 0;
 
     overheard_prepare(&heard, datagrams, NULL, 0);
     *error = sys(recvmsg, fd, &heard.message, MSG_PEEK | MSG_DONTWAIT);
+    details->kernel_calls = self.kernel_calls;
     if (*error == -EAGAIN) {
+        datagrams->fruitless += datagrams->fruitless < FRUITLESS_ENOUGH;
         if (next->flow && next->datagram.after_kernel && (datagrams->reports & REPORT_DROPS))
             details->kernel_drops = datagram_kernel_drops(fd);
         return next->flow ? STEP_PATH : STEP_EMPTY;
     }
-    store_relaxed(&datagrams->kernel_due, true);
+    store_relaxed(&sock->kernel_due, true);
     if (*error < 0)
         return STEP_DONE;
     overheard_parse(&heard, datagrams);
     details->kernel_head = heard.stamp;
-    look(datagrams, next);
+    look(sock, next);
     return !next->flow || kernel_is_older(next, heard.stamp) ? STEP_KERNEL : STEP_PATH;
 }
 
 /* With `thorough`, "empty" is the kernel's word too. */
-static ALWAYS_INLINE enum step choose(struct datagrams *datagrams, int fd, bool thorough,
-                                      struct next *next, long *error)
+static ALWAYS_INLINE enum step choose(struct sock *sock, int fd, bool thorough, struct next *next,
+                                      long *error)
 {
-    look(datagrams, next);
+    struct datagrams *datagrams = datagrams_of(sock);
+
+    look(sock, next);
     if (unlikely(datagrams->kernel_peeked))
         return STEP_KERNEL;
     if (unlikely(datagrams->peeked) && datagrams->peeked == next->flow)
         return STEP_PATH;
-    if (unlikely(load_relaxed(&datagrams->kernel_due) || !datagrams->run ||
+    if (unlikely(load_relaxed(&sock->kernel_due) || datagrams->run <= 0 ||
                  (next->flow ? next->datagram.after_kernel : thorough)))
-        return consult_kernel(datagrams, fd, next, error);
+        return consult_kernel(sock, fd, next, error);
     datagrams->run--;
     return next->flow ? STEP_PATH : STEP_EMPTY;
 }
 
 static ALWAYS_INLINE enum step take_from_path(struct sock *sock, struct io *io,
-                                              const struct next *next)
+                                              struct datagram_flow *flow,
+                                              const struct datagram *datagram)
 {
     struct datagrams *datagrams = datagrams_of(sock);
-    const struct datagram *datagram = &next->datagram;
     struct msghdr *message = io->message;
     size_t size = min_u64(datagram->size, io->size);
     struct iov_cursor at = io->at;
     bool lend = unlikely((io->flags & (SHUNT_MSG_IN_PLACE | MSG_PEEK)) == SHUNT_MSG_IN_PLACE) &&
-                io->call == IO_MESSAGE && message->msg_iovlen == 1 && next->flow->path->reclaim;
-    struct datagram_route route = *datagram->route;
+                io->call == IO_MESSAGE && message->msg_iovlen == 1 && flow->path->reclaim;
 
     if (likely(!lend))
         iov_scatter(&at, datagram->data, size);
     datagrams->lent = lend;
     if (unlikely(io->flags & MSG_PEEK)) {
-        datagrams->peeked = next->flow;
+        datagrams->peeked = flow;
     } else {
         datagrams->peeked = NULL;
-        if (unlikely(!datagram_call(next->flow, consume, lend)))
+        if (unlikely(!datagram_call(flow, consume, lend)))
             return STEP_AGAIN;
+        datagrams->run -= RUN_OF_A_DATAGRAM;
         sock->stats.received.fast.messages++;
         sock->stats.received.fast.bytes += size;
     }
@@ -134,9 +150,9 @@ static ALWAYS_INLINE enum step take_from_path(struct sock *sock, struct io *io,
 
     message->msg_flags = (size < datagram->size ? MSG_TRUNC : 0) | (io->flags & MSG_CMSG_CLOEXEC);
     if (message->msg_name)
-        message_put_name(message, &route, datagrams->ipv6);
+        message_put_name(message, datagram->route, datagrams->ipv6);
     if (unlikely(datagrams->reports) && io->call == IO_MESSAGE)
-        message_put_reports(message, datagrams, &route, datagram->stamp);
+        message_put_reports(message, datagrams, datagram->route, datagram->stamp);
     else
         message->msg_controllen = 0;
     io->result = (long)(io->flags & MSG_TRUNC ? datagram->size : size);
@@ -157,8 +173,8 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
     datagrams->details->socket.kernel_reads++;
     datagrams->details->kernel_head = 0;
     datagrams->peeked = NULL;
-    datagrams->run = RUN_AFTER_KERNEL;
-    store_relaxed(&datagrams->kernel_due, true);
+    datagrams->fruitless = 0;
+    store_relaxed(&sock->kernel_due, true);
 }
 
 /* The program's own call, which may sleep, and may still do so when the socket is promoted. */
@@ -219,7 +235,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     sock_arm(sock, &plan);
     if (plan.grace)
         await_grace();
-    look(datagrams_of(sock), &next);
+    look(sock, &next);
     if (!next.flow && (plan.fd_count || next.coming)) {
         *status = IO_POLL;
         step = STEP_EMPTY;
@@ -277,9 +293,9 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
     bool blocking = sock_may_block(sock, io);
     struct next next;
 
-    switch (choose(datagrams_of(sock), io->fd, !blocking || io->ask_kernel, &next, &io->result)) {
+    switch (choose(sock, io->fd, !blocking || io->ask_kernel, &next, &io->result)) {
     case STEP_PATH:
-        return take_from_path(sock, io, &next);
+        return take_from_path(sock, io, next.flow, &next.datagram);
     case STEP_KERNEL:
         return take_from_kernel(sock, io, false);
     case STEP_DONE:
@@ -293,13 +309,13 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
     }
 }
 
-__attribute__((flatten)) enum io_status datagram_receive(struct sock *sock, struct io *io)
+/* Releases the lock. */
+static NOINLINE enum io_status receive_in_full(struct sock *sock, struct io *io)
 {
     struct datagrams *datagrams = datagrams_of(sock);
     enum io_status status = IO_DONE;
     enum step step = STEP_AGAIN;
 
-    sock_lock(sock, false);
     if (unlikely(table_get(io->fd) != &sock->file)) {
         sock_unlock(sock, false);
         return io_finish(io, io_kernel(io));
@@ -315,14 +331,66 @@ __attribute__((flatten)) enum io_status datagram_receive(struct sock *sock, stru
         return status;
     if (step == STEP_DONE && io->result >= 0) {
         self.fast_reads++;
-        if (unlikely(!sock->hot))
+        if (!io->fast)
             sock_warm(sock, io->fd, min_u64((size_t)io->result, io->size));
     }
     return IO_DONE;
 }
 
-__attribute__((flatten)) unsigned datagram_ready(struct sock *sock, unsigned events,
-                                                 struct edges *edges)
+/* Whether the kernel can be taken to have nothing, just after a path had something: it has had
+ * nothing many times, no wait has heard from it, and this thread has made no call that could have
+ * caused a datagram or told of one. */
+static ALWAYS_INLINE bool may_say_empty(struct datagrams *datagrams)
+{
+    bool after_datagram = datagrams->took;
+
+    datagrams->took = false;
+    return after_datagram && datagrams->fruitless == FRUITLESS_ENOUGH &&
+           datagrams->details->kernel_calls == self.kernel_calls;
+}
+
+/* The usual receive: from the local path alone, with nothing to merge. */
+static ALWAYS_INLINE enum step receive_usually(struct sock *sock, struct io *io)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    struct datagram datagram;
+
+    if (unlikely(datagrams->mode != DATAGRAM_MERGING || !is_only_local(datagrams) ||
+                 datagrams->lent || datagrams->kernel_peeked || datagrams->run <= 0 ||
+                 load_relaxed(&sock->kernel_due) || !io->size || (io->flags & MSG_ERRQUEUE) ||
+                 table_get(io->fd) != &sock->file))
+        return STEP_AGAIN;
+
+    enum datagram_look found = local_datagram_peek(datagrams->flows[0], &datagram);
+    datagrams->run--;
+    if (likely(found == DATAGRAM_FOUND && !datagram.after_kernel)) {
+        self.fast_reads++;
+        datagrams->took = true;
+        return take_from_path(sock, io, datagrams->flows[0], &datagram);
+    }
+    if (found != DATAGRAM_NONE) {
+        store_relaxed(&sock->kernel_due, true);
+    } else if (sock_may_block(sock, io)) {
+        return io->ask_kernel || io->may_sleep ? STEP_AGAIN : STEP_EMPTY;
+    } else if (may_say_empty(datagrams)) {
+        io->result = -EAGAIN;
+        sock->stats.received.fast.eagains++;
+        return STEP_DONE;
+    }
+    return STEP_AGAIN;
+}
+
+__attribute__((flatten)) enum io_status datagram_receive(struct sock *sock, struct io *io)
+{
+    sock_lock(sock, false);
+    enum step step = receive_usually(sock, io);
+    if (unlikely(step == STEP_AGAIN))
+        return receive_in_full(sock, io);
+    sock_unlock(sock, false);
+    return step == STEP_DONE ? IO_DONE : IO_WAIT;
+}
+
+static NOINLINE unsigned ready_in_full(struct sock *sock, unsigned events, struct edges *edges)
 {
     struct datagrams *datagrams = datagrams_of(sock);
     unsigned found = 0;
@@ -335,7 +403,7 @@ __attribute__((flatten)) unsigned datagram_ready(struct sock *sock, unsigned eve
             each_flow (flow, datagrams)
                 edges->arrivals += flow->path->arrivals(flow);
         }
-        if (look(datagrams, &next))
+        if (look(sock, &next))
             found = READY_ASK_KERNEL;
         if (next.flow || next.coming)
             found |= POLLIN | POLLRDNORM;
@@ -345,6 +413,22 @@ __attribute__((flatten)) unsigned datagram_ready(struct sock *sock, unsigned eve
     if (events & (POLLOUT | POLLWRNORM))
         found |= load_relaxed(&datagrams->sent_fast) ? POLLOUT | POLLWRNORM : READY_ASK_KERNEL;
     return found & (events | READY_ASK_KERNEL);
+}
+
+__attribute__((flatten)) unsigned datagram_ready(struct sock *sock, unsigned events,
+                                                 struct edges *edges)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    struct datagram datagram;
+
+    if (unlikely(edges || (events & (POLLIN | POLLOUT | POLLWRNORM)) != POLLIN ||
+                 !is_only_local(datagrams)))
+        return ready_in_full(sock, events, edges);
+    enum datagram_look found = local_datagram_peek(datagrams->flows[0], &datagram);
+    if (likely(found <= DATAGRAM_FOUND))
+        return found == DATAGRAM_FOUND ? events & (POLLIN | POLLRDNORM) : 0;
+    store_relaxed(&sock->kernel_due, true);
+    return ready_in_full(sock, events, edges) | READY_ASK_KERNEL;
 }
 
 /* The size of the next datagram, which then has to be the next. */
@@ -361,9 +445,9 @@ long datagram_unread(struct sock *sock, int fd)
     sock_lock(sock, false);
     if (table_get(fd) == &sock->file && datagrams->mode != DATAGRAM_KERNEL_ONLY) {
         if (sys(ppoll, &error, 1, &no_time) == 0) {
-            step = choose(datagrams, fd, true, &next, &result);
+            step = choose(sock, fd, true, &next, &result);
         } else { /* a peek would take the error */
-            look(datagrams, &next);
+            look(sock, &next);
             step = next.flow && !next.datagram.after_kernel ? STEP_PATH : STEP_KERNEL;
         }
     }

@@ -50,7 +50,7 @@ static NOINLINE enum io_status send_by_kernel(struct sock *sock, struct io *io,
             datagrams->corked = false;
         datagrams->sent_fast = false;
         if (datagrams->peer.port) /* it may have drawn an error, which comes before any data */
-            store_relaxed(&datagrams->kernel_due, true);
+            store_relaxed(&sock->kernel_due, true);
         each_flow (flow, datagrams)
             if (offered && flow->path->sent_kernel)
                 flow->path->sent_kernel(flow, io->fd, to, io->result);

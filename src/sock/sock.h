@@ -42,6 +42,7 @@ struct sock {
     bool hot;                 /* it has flows, open or not, and so needs the service thread */
     bool promoted;            /* waits must ask ops->ready */
     bool nonblocking;         /* known while it is hot */
+    bool kernel_due; /* the real socket may hold datagrams, and has not said EAGAIN since */
     bool accepted;
     bool insisted; /* the program has asked for a path, so it keeps one that gains nothing */
     bool lent;       /* the keeper holds it too: its flow, open or not, is on an exclusive path */

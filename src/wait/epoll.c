@@ -167,6 +167,7 @@ static bool take_kernel_events(struct round *round, long count)
             continue;
         }
 
+        store_relaxed(&watch->sock->kernel_due, true);
         uint32_t wanted = watch_is_active(watch) || is_reported(round, watch)
                               ? watch->wanted.events | EPOLLERR | EPOLLHUP
                               : 0;

@@ -16,7 +16,7 @@ struct model {
     struct log_writer writer;
     struct member members[MEMBERS];
     uint64_t sent;
-    uint32_t highest;
+    uint32_t highest, flags;
 };
 
 static void model_init(struct model *model, uint32_t colour, uint32_t limit)
@@ -40,7 +40,8 @@ static bool propose(struct model *model, uint32_t size)
     if (!payload)
         return false;
     pattern_fill(payload, model->sent, size);
-    log_propose(&model->writer, size, 0, model->sent);
+    model->flags = log_describe(&model->writer, size, 0, model->sent);
+    log_propose(&model->writer);
     model->highest = (uint32_t)max_u64(model->highest, model->writer.tail.offset + size);
     return true;
 }
@@ -49,7 +50,7 @@ static bool append(struct model *model, uint32_t size)
 {
     if (!propose(model, size))
         return false;
-    log_publish(&model->writer);
+    log_publish(&model->writer, size, model->flags);
     model->sent++;
     return true;
 }
@@ -130,7 +131,7 @@ TEST(a_stopped_member_holds_its_buffer_wherever_it_stops)
         CHECK_EQ(held, 256); /* as in a kernel socket of that size */
         drain(&model, 0);
     }
-    CHECK_LE(model.highest, 24 * 1024);
+    CHECK_LE(model.highest, 28 * 1024);
     free(model.writer.log);
 }
 

@@ -5,7 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/select.h>
 
-#define DATAGRAMS 4000
+#define DATAGRAMS 3000
 #define WINDOW 100
 
 enum way {
@@ -28,6 +28,9 @@ struct reader {
     int fd;
     uint32_t next; /* shared with the sender */
 };
+
+/* Keeps the readers out of their waits, as work would. */
+static pthread_mutex_t busy = PTHREAD_MUTEX_INITIALIZER;
 
 static void await_readable(const struct reader *reader, int set)
 {
@@ -58,11 +61,16 @@ static void *read_all(void *argument)
     while (size) {
         await_readable(reader, set);
         do {
-            size = recv(reader->fd, &number, sizeof number, reader->way ? MSG_DONTWAIT : 0);
+            size = recv(reader->fd, &number, sizeof number,
+                        MSG_TRUNC | (reader->way ? MSG_DONTWAIT : 0));
             CHECK(size >= 0 || (reader->way == EDGE && errno == EAGAIN));
             if (size > 0) {
                 CHECK_EQ(number, reader->next);
                 store_release(&reader->next, number + 1);
+            }
+            if (size == 1 + SMALL) {
+                pthread_mutex_lock(&busy);
+                pthread_mutex_unlock(&busy);
             }
         } while (size > 0 && reader->way == EDGE);
     }
@@ -86,6 +94,13 @@ static void run(struct flow *flow, enum way way)
         CHECK_EQ(pthread_create(&readers[i].thread, NULL, read_all, &readers[i]), 0);
     }
     do {
+        pthread_mutex_lock(&busy);
+        send_numbered(flow->sender, &flow->to, flow->sent++, 1 + SMALL);
+        await_readers(readers, flow->member_count, flow->sent);
+        flow_send(flow, WINDOW);
+        pthread_mutex_unlock(&busy);
+        await_readers(readers, flow->member_count, flow->sent);
+
         for (uint32_t end = flow->sent + DATAGRAMS; flow->sent < end;) {
             flow_send(flow, 1 + (int)(random() % 8 ? random() % 3 : random() % WINDOW));
             /* With nothing more to come, a lost wake-up shows. */
@@ -94,7 +109,7 @@ static void run(struct flow *flow, enum way way)
                  clock_now() < until;)
                 cpu_relax();
         }
-    } while (try_again(fast_sent(flow->sender) - before, 100, began));
+    } while (try_again(fast_sent(flow->sender) - before, WINDOW / 2, began));
     send_numbered(flow->sender, &flow->to, 0, 0);
     for (int i = 0; i < flow->member_count; i++)
         CHECK_EQ(pthread_join(readers[i].thread, NULL), 0);

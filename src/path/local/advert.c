@@ -45,7 +45,7 @@ static bool is_honest(const struct meeting *meeting, const struct proposal *prop
     const struct address *source = &proposal->source, any = {0};
     struct route route;
 
-    if (!sender || sender->local.port != source->port ||
+    if (!log_start_is_valid(proposal->start) || !sender || sender->local.port != source->port ||
         !meeting_is_with(meeting->source.fd, sender->uid))
         return false;
     if (!address_is_any(&sender->local) && !address_is_multicast(&sender->local))

@@ -79,7 +79,8 @@ struct outlet {
     struct outlet *next; /* in its bucket */
     uint8_t state;       /* enum outlet_state */
     uint8_t flags;       /* enum log_flag, for the next record */
-    bool refused;        /* the last datagram took the kernel */
+    uint8_t turnout;     /* of the members, for the last datagram */
+    bool full;           /* and waiting for room has not helped */
     bool probe_put_off;
     uint32_t second;       /* in which a datagram last took the kernel, or was last sent at all */
     uint32_t kernel_sends; /* *datagram_sends_to() at the last record */
@@ -104,6 +105,7 @@ struct seat {
     uint16_t flags; /* of that record */
     bool heard;     /* through the kernel, since the last probe */
     bool stalled;   /* its sender stopped in mid-send */
+    bool wary;      /* the gate has changed, perhaps too late for a sender with an intent */
     bool ended;
     struct datagram_route route;
 
@@ -159,8 +161,6 @@ static inline void local_flow_notify(const struct local_flow *flow)
 }
 
 /* outlet.c: sending. */
-bool outlet_send(struct datagram_flow *flow, int fd, const struct datagram_name *to,
-                 struct iov_cursor data, size_t size);
 void outlet_sent_kernel(struct datagram_flow *flow, int fd, const struct datagram_name *to,
                         long result);
 /* Ends the logs that have lost a member. */
@@ -176,8 +176,6 @@ void feed_ring(const struct feed *feed);
 void feed_end(struct feed *feed, bool ours);
 
 /* seat.c: receiving. */
-enum datagram_look seat_peek(struct datagram_flow *flow, struct datagram *datagram);
-bool seat_consume(struct datagram_flow *flow, bool lend);
 void seat_reclaim(struct datagram_flow *flow);
 void seat_heard(struct datagram_flow *flow, const struct datagram_route *route, uint64_t stamp);
 uint64_t seat_arrivals(struct datagram_flow *flow);

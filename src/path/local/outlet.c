@@ -11,6 +11,15 @@
 #define IDLE_SECONDS 10
 #define HOT_AFTER 4 /* datagrams to one destination, from a socket that is hot already */
 
+/* A member that is behind is waited for, but only with time that logs have saved this thread: so it
+ * gets no burst of kernel datagrams to fall further behind with, and the sender is never slower
+ * than on the kernel. */
+#define SAVED_BY_A_RECORD 512
+#define SAVED_MOST (128 * MICROSECOND)
+#define ROOM_POLL_PERIOD MICROSECOND
+
+static __thread uint64_t saved;
+
 static struct pool outlet_pool = POOL_OF(struct outlet);
 
 /* Roughly: a shift is enough. */
@@ -38,32 +47,40 @@ static ALWAYS_INLINE struct outlet *find(struct local_flow *flow, const struct d
     return outlet;
 }
 
-/* Whether every member would see a record now. With `ring`, it also rings their bells; the caller's
- * store to the log was a fence, so a bit that is still set needs no second ring. */
-static ALWAYS_INLINE bool members_awake(const struct feed *feed, bool ring)
+enum turnout {
+    SOME_AWAY,   /* would not see a record now */
+    ALL_POLLING, /* none has a bell */
+    ALL_AWAKE,
+};
+
+/* With `ring`, it also rings the members' bells. The caller's store to the log was a fence, so a
+ * bit that is still set needs no second ring. */
+static ALWAYS_INLINE enum turnout call_roll(const struct feed *feed, bool ring)
 {
+    enum turnout turnout = ALL_POLLING;
     uint64_t bits = 0;
 
     for (const struct member *member = feed->members; member; member = member->next) {
         struct bell *bell = member->pull.bell;
         uint64_t gate = load_relaxed(member->gate) ^ member->ticket;
         if (unlikely(gate > GATE_BELL || life_ended(member->peer.life)))
-            return false;
+            return SOME_AWAY;
         bits |= gate ? member->pull.bit : 0;
         if (!bits || (member->next && member->next->pull.bell == bell))
             continue;
         if (ring && (load_relaxed(&bell->ready) & bits) != bits
                 ? bell_ring((struct bell_pull){bell, bits})
                 : load_relaxed(&bell->asleep) & bits)
-            return false;
+            return SOME_AWAY;
+        turnout = ALL_AWAKE;
         bits = 0;
     }
-    return true;
+    return turnout;
 }
 
 static union log_cursor cursor_of(const struct member *member)
 {
-    /* seat_consume() stores these two in the other order. */
+    /* local_datagram_consume() stores these two in the other order. */
     uint64_t next = load_acquire(&member->cursor->next), lent = load_acquire(&member->cursor->lent);
 
     return (union log_cursor){.word = lent ? lent : next};
@@ -209,7 +226,7 @@ static NOINLINE void approach(struct local_flow *flow, int fd, const struct data
     outlet->failures += outlet->failures < 8;
     outlet->second = second;
     outlet->populated = 0;
-    outlet->refused = true;
+    outlet->turnout = SOME_AWAY;
     outlet->size_most = socket->may_not_fragment        ? 0
                         : address_is_ipv4(&to->address) ? 65507
                                                         : 65527;
@@ -227,7 +244,7 @@ static NOINLINE void approach(struct local_flow *flow, int fd, const struct data
 static NOINLINE bool may_go_on(struct outlet *outlet, int fd, uint64_t now)
 {
     if (!census_is_fresh(now)) {
-        if (members_awake(&outlet->feed, false))
+        if (call_roll(&outlet->feed, false) != SOME_AWAY)
             census_request();
         return false;
     }
@@ -242,58 +259,104 @@ static NOINLINE bool may_go_on(struct outlet *outlet, int fd, uint64_t now)
     return outlet->probe_put_off;
 }
 
-static NOINLINE char *make_room(struct outlet *outlet, uint32_t size)
+static char *look_for_room(struct outlet *outlet, uint32_t size)
 {
     struct log_writer *writer = &outlet->feed.writer;
-    uint32_t needed = writer->tail.offset + log_span(size) + log_span(0);
 
-    if (needed > outlet->populated) {
-        uint32_t more = (uint32_t)min_u64(LOG_SIZE, (needed + needed / 2) | 4095);
-        if (!shm_populate(writer->log + outlet->populated, more - outlet->populated))
-            return NULL;
-        outlet->populated = more;
-    }
     log_forget_bounds(writer, outlet->populated);
     for (const struct member *member = outlet->feed.members; member; member = member->next)
         log_bound(writer, cursor_of(member), member->limit);
     return log_reserve(writer, size);
 }
 
+static NOINLINE char *make_room(struct outlet *outlet, uint32_t size)
+{
+    struct log_writer *writer = &outlet->feed.writer;
+    uint32_t needed = writer->tail.offset + log_span(size) + log_span(0);
+
+    if (needed > outlet->populated) {
+        uint32_t more = (uint32_t)min_u64(LOG_SIZE, ((needed + needed / 2) | 4095) + 1);
+        if (!shm_populate(writer->log + outlet->populated, more - outlet->populated))
+            return NULL;
+        outlet->populated = more;
+    }
+
+    char *payload = look_for_room(outlet, size);
+    if (!payload && !outlet->full) {
+        uint64_t began = clock_now(), now = began;
+        saved = min_u64(saved, SAVED_MOST);
+        while (!payload && now - began < saved) {
+            for (uint64_t until = now + ROOM_POLL_PERIOD; (now = clock_now()) < until;)
+                cpu_relax();
+            payload = look_for_room(outlet, size);
+        }
+        saved -= min_u64(saved, now - began);
+    }
+    outlet->full = !payload;
+    return payload;
+}
+
+static ALWAYS_INLINE bool needs_rare_checks(const struct outlet *outlet, uint64_t now)
+{
+    return !census_is_fresh(now) || load_relaxed(&census.generation) != outlet->feed.generation ||
+           second_of(now) != outlet->second;
+}
+
 static ALWAYS_INLINE bool append(struct outlet *outlet, int fd, struct iov_cursor *data,
                                  size_t size)
 {
     struct feed *feed = &outlet->feed;
+    struct log_writer *writer = &feed->writer;
 
     if (unlikely(size > outlet->size_most || !process_is_clean() ||
-                 (outlet->refused && !members_awake(feed, false))))
+                 (outlet->turnout == SOME_AWAY && call_roll(feed, false) == SOME_AWAY)))
         return false;
-    uint64_t now = datagram_now();
-    if (unlikely(!census_is_fresh(now) || load_relaxed(&census.generation) != feed->generation ||
-                 second_of(now) != outlet->second) &&
-        !may_go_on(outlet, fd, now))
-        return false;
-    char *payload = log_reserve(&feed->writer, (uint32_t)size);
+    char *payload = log_reserve(writer, (uint32_t)size);
     if (unlikely(!payload) && !(payload = make_room(outlet, (uint32_t)size)))
         return false;
 
-    uint32_t sends = load_relaxed(datagram_sends_to(outlet->to.address.port));
-    iov_gather(data, payload, size);
-    log_propose(&feed->writer, (uint32_t)size,
-                outlet->flags | (sends != outlet->kernel_sends ? LOG_AFTER_KERNEL : 0), now);
-    if (unlikely(!members_awake(feed, true))) {
-        log_withdraw(&feed->writer);
-        return false;
+    bool intends = outlet->turnout == ALL_POLLING;
+    if (intends) {
+        log_intend(writer, true);
+        if (unlikely(call_roll(feed, false) != ALL_POLLING))
+            log_intend(writer, intends = false);
     }
-    log_publish(&feed->writer);
+    /* The clock is read while the record's lines are on their way to this core. */
+    prefetch_for_writing(payload - sizeof(struct log_header));
+    prefetch_for_writing(payload + min_u64(size, CACHE_LINE));
+    uint64_t now = datagram_now();
+    if (unlikely(needs_rare_checks(outlet, now))) {
+        log_intend(writer, intends = false);
+        if (!may_go_on(outlet, fd, now))
+            return false;
+    }
+
+    uint32_t sends = load_relaxed(datagram_sends_to(outlet->to.address.port));
+    unsigned flags = outlet->flags | (sends != outlet->kernel_sends ? LOG_AFTER_KERNEL : 0);
+    iov_gather(data, payload, size);
+    flags = log_describe(writer, (uint32_t)size, flags, now);
+    if (!intends) {
+        log_propose(writer);
+        if (unlikely((outlet->turnout = call_roll(feed, true)) == SOME_AWAY)) {
+            log_withdraw(writer);
+            return false;
+        }
+    }
+    log_publish(writer, (uint32_t)size, flags);
+    if (intends)
+        log_intend(writer, false);
+
+    for (size_t ahead = 2; ahead < 4; ahead++)
+        prefetch_for_writing(writer->log + writer->tail.offset + ahead * CACHE_LINE);
     outlet->kernel_sends = sends;
     outlet->flags = 0;
-    outlet->refused = false;
+    saved += SAVED_BY_A_RECORD;
     census_use();
     return true;
 }
 
-bool outlet_send(struct datagram_flow *base, int fd, const struct datagram_name *to,
-                 struct iov_cursor data, size_t size)
+bool local_datagram_send(struct datagram_flow *base, int fd, const struct datagram_name *to,
+                         struct iov_cursor data, size_t size)
 {
     struct local_flow *flow = local_flow_of(base);
     struct outlet *outlet = find(flow, to);
@@ -304,7 +367,7 @@ bool outlet_send(struct datagram_flow *base, int fd, const struct datagram_name 
     }
     if (likely(append(outlet, fd, &data, size)))
         return true;
-    outlet->refused = true;
+    outlet->turnout = SOME_AWAY;
     if (outlet->state == OUTLET_OPEN)
         review(outlet, fd);
     return false;

@@ -1,7 +1,7 @@
 /* Receiving from logs. */
 #include "path/local/datagram.h"
 
-#define PENDING_SPINS 2000
+#define PENDING_SPINS 20000
 
 /* After a fork, the other process may have finished with the seat and given its slot away. */
 static bool is_ours(const struct seat *seat)
@@ -13,6 +13,7 @@ void seat_mark(struct seat *seat, uint64_t flags, bool on)
 {
     if (!is_ours(seat))
         return;
+    seat->wary |= on;
     if (on)
         fetch_or(seat->gate, flags);
     else
@@ -24,12 +25,14 @@ bool seat_is_spent(const struct seat *seat)
 {
     struct log_record record;
     bool dead = life_ended(seat->peer.life), closed = load_acquire(seat->gate) & GATE_CLOSED;
+    bool intent = closed && log_has_intent(seat->log, seat->start);
     union log_cursor at = {.word = load_acquire(&seat->cursor->next)};
     enum log_state state = log_read(seat->log, seat->start, at, &record);
 
     if (!is_ours(seat))
         return true;
-    return state == LOG_ENDED || (state == LOG_EMPTY && closed) || (state != LOG_READY && dead);
+    return state == LOG_ENDED || (state == LOG_EMPTY && closed && !intent) ||
+           (state != LOG_READY && dead);
 }
 
 /* The sender is a few instructions from deciding, unless it has been stopped or killed. */
@@ -39,10 +42,12 @@ static NOINLINE enum log_state await_decision(struct seat *seat, struct log_reco
 
     for (int i = 0; state == LOG_PENDING && i < (seat->stalled ? 1 : PENDING_SPINS); i++) {
         bool dead = life_ended(seat->peer.life);
+        seat->wary = seat->wary && log_has_intent(seat->log, seat->start);
         state = log_read(seat->log, seat->start, seat->at, record);
+        if (state == LOG_EMPTY && seat->wary)
+            state = LOG_PENDING;
         if (dead && state == LOG_PENDING)
             return LOG_ENDED;
-        cpu_relax();
     }
     if ((seat->stalled = state == LOG_PENDING))
         sys(sched_yield);
@@ -65,13 +70,22 @@ static NOINLINE enum datagram_look take_news(struct local_flow *flow, struct sea
     return DATAGRAM_IN_KERNEL;
 }
 
+static ALWAYS_INLINE enum log_state read_next(struct seat *seat, struct log_record *record)
+{
+    union log_cursor at = {.word = load_acquire(&seat->cursor->next)};
+
+    /* A small record's second line then travels beside its first, not after it. */
+    __builtin_prefetch(seat->log + at.offset + log_span(CACHE_LINE) - 1);
+    seat->at = at;
+    return log_read(seat->log, seat->start, at, record);
+}
+
 static ALWAYS_INLINE enum datagram_look look(struct local_flow *flow, struct seat *seat,
                                              struct log_record *record)
 {
-    seat->at.word = load_acquire(&seat->cursor->next);
-    enum log_state state = log_read(seat->log, seat->start, seat->at, record);
+    enum log_state state = read_next(seat, record);
 
-    if (unlikely(state == LOG_PENDING))
+    if (unlikely(state == LOG_PENDING || (state == LOG_EMPTY && seat->wary)))
         state = await_decision(seat, record);
     if (unlikely(flow->leaving) && !is_ours(seat))
         state = LOG_ENDED;
@@ -107,30 +121,45 @@ static NOINLINE enum datagram_look choose(struct local_flow *flow, struct log_re
     return flow->current ? DATAGRAM_FOUND : news;
 }
 
-enum datagram_look seat_peek(struct datagram_flow *base, struct datagram *datagram)
+static ALWAYS_INLINE enum datagram_look give(struct seat *seat, const struct log_record *record,
+                                             struct datagram *datagram)
 {
-    struct local_flow *flow = local_flow_of(base);
-    struct seat *seat = flow->current;
-    struct log_record record;
-
-    if (unlikely(flow->returning))
-        return DATAGRAM_NONE;
-    enum datagram_look found = seat ? look(flow, seat, &record) : DATAGRAM_NONE;
-    if (found != DATAGRAM_FOUND && unlikely(!flow->has_one_seat)) {
-        found = choose(flow, &record);
-        seat = flow->current;
-    }
-    if (found != DATAGRAM_FOUND)
-        return found;
-
-    seat->after = record.next;
-    seat->flags = record.flags;
-    *datagram = (struct datagram){record.data, &seat->route, record.stamp, record.size,
-                                  record.flags & LOG_AFTER_KERNEL};
+    seat->after = record->next;
+    seat->flags = record->flags;
+    *datagram = (struct datagram){record->data, &seat->route, record->stamp, record->size,
+                                  record->flags & LOG_AFTER_KERNEL};
     return DATAGRAM_FOUND;
 }
 
-bool seat_consume(struct datagram_flow *base, bool lend)
+static NOINLINE enum datagram_look peek_in_full(struct local_flow *flow, struct log_record *record)
+{
+    if (flow->returning)
+        return DATAGRAM_NONE;
+    enum datagram_look found = flow->current ? look(flow, flow->current, record) : DATAGRAM_NONE;
+    return found == DATAGRAM_FOUND || flow->has_one_seat ? found : choose(flow, record);
+}
+
+enum datagram_look local_datagram_peek(struct datagram_flow *base, struct datagram *datagram)
+{
+    struct local_flow *flow = local_flow_of(base);
+    struct seat *seat = flow->current;
+
+    if (likely(seat && !flow->leaving)) {
+        struct log_record record;
+        enum log_state state = read_next(seat, &record);
+        if (state == LOG_READY)
+            return give(seat, &record, datagram);
+        if (likely(state == LOG_EMPTY && record.hints == seat->hints && !seat->wary &&
+                   flow->has_one_seat))
+            return DATAGRAM_NONE;
+    }
+
+    struct log_record record;
+    enum datagram_look found = peek_in_full(flow, &record);
+    return found == DATAGRAM_FOUND ? give(flow->current, &record, datagram) : found;
+}
+
+bool local_datagram_consume(struct datagram_flow *base, bool lend)
 {
     struct local_flow *flow = local_flow_of(base);
     struct seat *seat = flow->current;
@@ -143,6 +172,8 @@ bool seat_consume(struct datagram_flow *base, bool lend)
     }
     if (unlikely(!compare_swap(&seat->cursor->next, seat->at.word, seat->after.word)))
         return false;
+    for (size_t ahead = 0; ahead < 2; ahead++)
+        __builtin_prefetch(seat->log + seat->after.offset + ahead * CACHE_LINE);
     seat->hints = 0;
     seat->stalled = false;
     if (unlikely(seat->flags & LOG_AFTER_PROBE)) {
