@@ -44,7 +44,7 @@ struct sock {
     bool nonblocking;         /* known while it is hot */
     bool kernel_due; /* the real socket may hold datagrams, and has not said EAGAIN since */
     bool accepted;
-    bool insisted; /* the program has asked for a path, so it keeps one that gains nothing */
+    bool insisted;   /* the program has asked for a path, so it keeps one that gains nothing */
     bool lent;       /* the keeper holds it too: its flow, open or not, is on an exclusive path */
     bool own_output; /* that path carries its sends, so the kernel's POLLOUT means nothing */
     bool sdp;        /* made as AF_INET_SDP, so its addresses may have that family */

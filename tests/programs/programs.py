@@ -4,6 +4,7 @@
 Each scene checks the work's output, and by Shunt's counters which path carried it.
 """
 
+import json
 import random
 import re
 import signal
@@ -28,6 +29,41 @@ def scene_sockperf(stage):
         assert "dropped messages = 0; # duplicated messages = 0; # out-of-order" in output, output
         assert "ERROR" not in output and "integrity test failed" not in output, output
     stage.await_fast("sockperf")
+
+
+def scene_sockperf_groups(stage):
+    stage.run("ip", "route", "add", "224.0.0.0/4", "dev", "lo", plain=True)
+    feed = stage.write("feed", "".join(f"U:224.4.4.{n}:{PORT + n}\n" for n in range(1, 21)))
+    options = ("-f", feed, "-F", "epoll", "--mc-loopback-enable")
+    stage.start("sockperf", "sr", *options, "--force-unicast-reply")
+    wait_until(lambda: len(Path("/proc/net/udp").read_text().splitlines()) > 20, "the server")
+    output = stage.run("sockperf", "pp", *options, "--data-integrity", "-t", 1,
+                       "--mps=2000000").decode()
+    assert "dropped messages = 0; # duplicated messages = 0; # out-of-order" in output, output
+    assert "ERROR" not in output and "integrity test failed" not in output, output
+
+
+def scene_iperf_multicast(stage):
+    group = "239.1.1.1"
+    stage.run("ip", "route", "add", "224.0.0.0/4", "dev", "lo", "src", HOST, plain=True)
+    stage.start("iperf", "-s", "-u", "-B", group, "-p", PORT, "-w", "4M", "-l", 200)
+    wait_until(lambda: f":{PORT:04X}" in Path("/proc/net/udp").read_text(), "the server")
+    client = stage.start("iperf", "-c", group, "-u", "-p", PORT, "-l", 200, "-b", "60M", "-t", 2)
+    stage.await_fast("iperf")
+    stage.finish(client)
+    log = stage.folder / "iperf.log"
+    lost, total = wait_until(lambda: re.search(r"ms +(\d+)/ *(\d+)", log.read_text()),
+                             "the server's report").groups()
+    assert int(lost) * 100 < int(total) and "out-of-order" not in log.read_text(), log.read_text()
+
+
+def scene_iperf_udp(stage):
+    stage.start("iperf3", "-s", "-p", PORT, port=PORT)
+    client = stage.start("iperf3", "-c", HOST, "-p", PORT, "-u", "-b", "100M", "-l", 200, "-w",
+                         "2M", "-t", 2, "--json", stdout=PIPE)
+    stage.await_fast("iperf3", 1 << 20)
+    result = json.loads(stage.finish(client))["end"]["streams"][0]["udp"]
+    assert result["lost_packets"] * 100 < result["packets"] and not result["out_of_order"], result
 
 
 def scene_netpipe(stage):

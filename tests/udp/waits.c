@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/select.h>
 
 #define DATAGRAMS 3000
@@ -174,4 +175,65 @@ TEST(wait_reports_each_group_once_and_only_when_ready)
             CHECK_EQ(epoll_wait(set, events, GROUPS + 1, 0), 0);
         }
     } while (try_again(fast_sent(sender) - before, 2 * GROUPS, began));
+}
+
+struct idler {
+    int fd;
+    long wakeups;
+    uint64_t cpu_ns;
+};
+
+static void *read_stream(void *argument)
+{
+    struct idler *idler = argument;
+    struct rusage before, after;
+    uint64_t began = clock_read(CLOCK_THREAD_CPUTIME_ID);
+    char byte;
+
+    OK(getrusage(RUSAGE_THREAD, &before));
+    while (OK(read(idler->fd, &byte, 1)))
+        continue;
+    OK(getrusage(RUSAGE_THREAD, &after));
+    idler->wakeups = after.ru_nvcsw - before.ru_nvcsw;
+    idler->cpu_ns = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
+    return NULL;
+}
+
+TEST(wait_of_an_idle_thread_ignores_two_busy_feeds)
+{
+    enum {
+        MESSAGES = 10
+    };
+    struct flow flows[2] = {multicast_flow(1)};
+    struct pair pair = promoted_pair();
+    struct idler idler = {.fd = pair.server};
+    struct reader readers[2];
+    pthread_t thread;
+
+    flows[1] = (struct flow){
+        flows->sender, endpoint(GROUP, PORT + 1), {udp_member(GROUP, PORT + 1)}, 1, 0, 0};
+    flow_warm(&flows[1]);
+    for (int i = 0; i < 2; i++) {
+        readers[i] =
+            (struct reader){.way = LEVEL, .fd = flows[i].members[0], .next = flows[i].sent};
+        CHECK_EQ(pthread_create(&readers[i].thread, NULL, read_all, &readers[i]), 0);
+    }
+    CHECK_EQ(pthread_create(&thread, NULL, read_stream, &idler), 0);
+    for (int message = 0; message < MESSAGES; message++) {
+        for (uint64_t until = clock_now() + 100 * MILLISECOND; clock_now() < until;) {
+            for (int i = 0; i < 2; i++)
+                flow_send(&flows[i], WINDOW);
+            for (int i = 0; i < 2; i++)
+                await_readers(&readers[i], 1, flows[i].sent);
+        }
+        CHECK_EQ(write(pair.client, "", 1), 1);
+    }
+    OK(shutdown(pair.client, SHUT_WR));
+    CHECK_EQ(pthread_join(thread, NULL), 0);
+
+    printf("beside %u datagrams the idle thread woke %ld times, for %.2f ms of CPU\n",
+           flows[0].sent + flows[1].sent, idler.wakeups, (double)idler.cpu_ns / MILLISECOND);
+    fflush(stdout);
+    CHECK_LE(idler.wakeups, 2 * MESSAGES + 10); /* it may also meet a lock that is held */
+    CHECK_LE(idler.cpu_ns, 50 * MILLISECOND);
 }
