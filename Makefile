@@ -48,13 +48,14 @@ test-sanitized: CMAKE_FLAGS += -DCMAKE_C_COMPILER=clang -DSHUNT_SANITIZE=ON -DSH
 test-sanitized: tests
 	$(CTEST) -LE 'long|outside'
 
-# Builds the library and the unit tests for aarch64, and runs those that start no other program.
+# Cross-builds the library, and runs under qemu-user the unit tests that need only libc.
+PORTABLE_TESTS = cli.rules cli.stats_walk datagram_log engine wire_packet
 test-aarch64: BUILD = build-aarch64
 test-aarch64:
 	@scripts/install-packages.sh packages/build.txt packages/aarch64.txt
 	$(CONFIGURE) -DSHUNT_TESTS=ON --toolchain scripts/aarch64.cmake
-	cmake --build $(BUILD) --target libshunt unit_tests
-	$(CTEST) -L unit -E keeper
+	cmake --build $(BUILD) --target libshunt $(PORTABLE_TESTS)
+	$(CTEST) -R "^($$(echo $(PORTABLE_TESTS) | tr ' ' '|'))$$"
 
 lint: tests
 	@scripts/install-packages.sh packages/lint.txt

@@ -11,13 +11,10 @@ endfunction()
 
 # shunt_unit_test(NAME SOURCE...) is a program and its test. It never runs under the library, so the
 # sanitized build gives it AddressSanitizer.
-add_custom_target(unit_tests)
 function(shunt_unit_test name)
     add_executable(${name} ${ARGN})
     target_link_libraries(${name} PRIVATE test_support shunt_common)
-    add_dependencies(unit_tests ${name})
     add_test(NAME ${name} COMMAND ${name})
-    set_tests_properties(${name} PROPERTIES LABELS unit)
 endfunction()
 
 # shunt_test(NAME TARGET [MODES mode...] [ARGS word...] [ENV NAME=value...] [LABELS label...])
