@@ -99,26 +99,44 @@ static const char *privilege_obstacle(const char *path, const struct stat *file)
     return NULL;
 }
 
+/* The loader itself has no interpreter either, but it has a name. */
+static bool has_soname(int fd, const Elf64_Phdr *dynamic)
+{
+    Elf64_Dyn entries[64] = {0};
+    ssize_t size =
+        pread(fd, entries, min_u64(dynamic->p_filesz, sizeof entries), (off_t)dynamic->p_offset);
+
+    for (ssize_t i = 0; i < size / (ssize_t)sizeof *entries; i++)
+        if (entries[i].d_tag == DT_SONAME)
+            return true;
+    return false;
+}
+
+static bool has_go_note(int fd, const Elf64_Phdr *notes)
+{
+    static const char build_id[] = "\4\0\0\0Go\0"; /* its type and owner */
+    char bytes[1024];
+    ssize_t size = pread(fd, bytes, min_u64(notes->p_filesz, sizeof bytes), (off_t)notes->p_offset);
+
+    return size > 0 && memmem(bytes, (size_t)size, build_id, sizeof build_id);
+}
+
 static const char *elf_obstacle(int fd, const Elf64_Ehdr *header)
 {
+    bool dynamic = false;
     Elf64_Phdr part;
-    Elf64_Dyn entry;
 
     if (header->e_ident[EI_CLASS] != ELFCLASS64)
         return "is a 32-bit program";
     for (size_t i = 0; i < header->e_phnum; i++) {
         if (pread(fd, &part, sizeof part, (off_t)(header->e_phoff + i * sizeof part)) !=
-                sizeof part ||
-            part.p_type == PT_INTERP)
+            sizeof part)
             return NULL;
-
-        /* The loader itself has no interpreter either, but it has a name. */
-        for (size_t at = 0; part.p_type == PT_DYNAMIC && at < part.p_filesz; at += sizeof entry)
-            if (pread(fd, &entry, sizeof entry, (off_t)(part.p_offset + at)) != sizeof entry ||
-                entry.d_tag == DT_SONAME)
-                return NULL;
+        if (part.p_type == PT_NOTE && has_go_note(fd, &part))
+            return "is written in Go, which goes round libc";
+        dynamic |= part.p_type == PT_INTERP || (part.p_type == PT_DYNAMIC && has_soname(fd, &part));
     }
-    return "is statically linked";
+    return dynamic ? NULL : "is statically linked";
 }
 
 static const char *file_obstacle(const char *path, int depth)
@@ -139,7 +157,7 @@ static const char *file_obstacle(const char *path, int depth)
         char *interpreter = head.text + 2 + strspn(head.text + 2, " \t");
         interpreter[strcspn(interpreter, " \t\n")] = '\0';
         obstacle = depth < INTERPRETERS_MOST && file_obstacle(interpreter, depth + 1)
-                       ? "has a static or privileged interpreter"
+                       ? "has a static, privileged or Go interpreter"
                        : NULL;
     } else if (!obstacle && !memcmp(head.text, ELFMAG, SELFMAG)) {
         obstacle = elf_obstacle(fd, &head.elf);

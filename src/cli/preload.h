@@ -8,5 +8,5 @@ char *preload_find(const char *name);
 /* Adds libshunt.so to LD_PRELOAD, or ends the command. */
 void preload_library(void);
 
-/* Completes "PROGRAM ..." with why the loader will not preload into it; NULL if it will. */
+/* Completes "PROGRAM ..." with why the library cannot see its sockets; NULL if it can. */
 const char *preload_obstacle(const char *program);

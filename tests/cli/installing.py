@@ -59,6 +59,12 @@ class Installed(Case):
             self.assertEqual(done.stderr, "")
             self.assertIn(words, done.stdout)
 
+    def test_the_page_has_every_call_of_the_header(self):
+        header = (TOP / "include/shunt.h").read_text()
+        calls = re.findall(r"^static inline .*?(shunt_\w+)\(", header, re.M)
+        page = (TOP / "man/shunt.3").read_text()
+        self.assertCountEqual(calls, re.findall(r"^\.TP\n\.BR (\w+) ", page, re.M))
+
     def test_the_package_works_and_needs_only_what_local_needs(self):
         self.call(TOP / "packaging/make-deb.sh", BUILD, ".")
         [package] = self.folder.glob("shunt_*.deb")

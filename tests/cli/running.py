@@ -31,6 +31,7 @@ class Run(Case):
     def test_it_says_what_it_cannot_reach(self):
         done = self.shunt("run", "ldconfig", "--version")
         self.assertIn("ldconfig is statically linked", done.stderr)
+        self.assertIn("written in Go", self.shunt("run", "promtool", "--version").stderr)
         self.stage.write("script", "#!/sbin/ldconfig --version\n").chmod(0o755)
         self.assertIn("interpreter", self.shunt("run", "./script").stderr)
         self.shunt("run", "--require-fast", "ldconfig", "--version", status=REQUIRED)

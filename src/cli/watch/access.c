@@ -116,7 +116,7 @@ static enum access read_memory(struct reader *reader, enum stats_request request
     reader->memory = open(path, (request == STATS_READ ? O_RDONLY : O_RDWR) | O_CLOEXEC);
     free(path);
     if (reader->memory < 0)
-        return errno == EACCES || errno == EPERM ? ACCESS_DENIED : ACCESS_PLAIN;
+        return errno == EACCES || errno == EPERM ? ACCESS_SILENT : ACCESS_PLAIN;
 
     if (!find_root(reader, start, min_u64(end - start, DATA_MOST)))
         result = ACCESS_PLAIN;
@@ -149,19 +149,19 @@ static int ask(pid_t pid, enum stats_request request)
     return -1;
 }
 
-static enum access read_answer(struct reader *reader, enum stats_request request)
+static bool read_answer(struct reader *reader, enum stats_request request)
 {
     struct stats_record record;
     int records = ask(reader->process->pid, request);
     size_t count = 0;
 
     if (records < 0)
-        return ACCESS_DENIED;
+        return false;
     while (count < STATS_RECORDS_MOST && pread(records, &record, sizeof record,
                                                (off_t)(count++ * sizeof record)) == sizeof record)
         take(&reader->walk, &record);
     close(records);
-    return count < STATS_RECORDS_MOST ? ACCESS_DONE : ACCESS_GARBLED;
+    return count < STATS_RECORDS_MOST;
 }
 
 enum access access_process(struct process_reading *process, enum stats_request request)
@@ -169,5 +169,6 @@ enum access access_process(struct process_reading *process, enum stats_request r
     struct reader reader = {{NULL, fetch, store, take}, process, -1};
     enum access result = read_memory(&reader, request);
 
-    return result == ACCESS_DENIED ? read_answer(&reader, request) : result;
+    bool closed = result == ACCESS_DENIED || result == ACCESS_SILENT;
+    return closed && read_answer(&reader, request) ? ACCESS_DONE : result;
 }

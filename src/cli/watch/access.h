@@ -7,6 +7,7 @@ enum access {
     ACCESS_DONE,
     ACCESS_PLAIN, /* it does not have the library, or has ended */
     ACCESS_DENIED,
+    ACCESS_SILENT, /* it has the library, but its memory is closed and it does not answer */
     ACCESS_GARBLED,
 };
 

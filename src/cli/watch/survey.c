@@ -126,6 +126,7 @@ struct survey survey_take(const char *choice, enum stats_request request)
         [ACCESS_PLAIN] = "is not running under Shunt: start it with shunt run",
         [ACCESS_DENIED] =
             "may not be read by this user: try root, or its owner while it has a hot socket",
+        [ACCESS_SILENT] = "has no hot socket, and until it has one only root may read it here",
         [ACCESS_GARBLED] = "has another version of Shunt, or its statistics are damaged",
     };
     struct survey survey = {.time = clock_now()};
@@ -151,7 +152,7 @@ struct survey survey_take(const char *choice, enum stats_request request)
     free(chosen);
     free(entries);
     survey.trouble = troubles[worst];
-    survey.partial = choice && worst > ACCESS_PLAIN;
+    survey.partial = worst > (choice ? ACCESS_PLAIN : ACCESS_DENIED);
     kernel_describe(&survey);
     each_process (process, &survey)
         add_up(process);
@@ -165,7 +166,7 @@ struct survey survey_begin(const char *choice, enum stats_request request)
     if (choice && !survey.count)
         fail(EXIT_FAILURE, "%s %s", choice, survey.trouble);
     if (survey.partial)
-        complain("part of %s %s", choice, survey.trouble);
+        complain("a process is left out, which %s", survey.trouble);
     return survey;
 }
 
