@@ -27,6 +27,8 @@ int wire_packet_socket(bool for_streams)
     /* Whoever holds the socket could bind it, so a locked filter keeps it from listening. */
     struct sock_filter nothing = BPF_STMT(BPF_RET | BPF_K, 0);
     struct sock_fprog filter = {1, &nothing};
+    struct sockaddr_ll first = {.sll_family = AF_PACKET,
+                                .sll_ifindex = (int)wire_interfaces[0].device.ifindex};
     int fd = (int)sys(socket, AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     long error;
 
@@ -37,6 +39,9 @@ int wire_packet_socket(bool for_streams)
         (error = sys_set_option(fd, SOL_PACKET, PACKET_VNET_HDR, 1)) ||
         (for_streams && (error = sys_set_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, SEND_BUFFER))))
         return give_up(fd, error);
+
+    /* Sends to this device then need no address. If it has gone, they fail either way. */
+    sys(bind, fd, &first, sizeof first);
     return fd;
 }
 

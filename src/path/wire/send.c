@@ -92,6 +92,7 @@ static int send_by_socket(struct wire_route *route, const struct wire_packet *pa
     } out;
     int fd = hidden_fd(packet->header_size == UDP_HEADER_SIZE ? &wire.datagram_socket
                                                               : &wire.stream_socket);
+    bool bound = route->device == 0 && wire.shared->devices[0].ethernet;
     long sent;
 
     out.offloads = offloads_for(route, packet, ipv4);
@@ -99,8 +100,8 @@ static int send_by_socket(struct wire_route *route, const struct wire_packet *pa
     size_t head_size = (size_t)(payload - (uint8_t *)&out);
     if (packet->payload_size <= SMALL_PAYLOAD) {
         put_payload(payload, packet);
-        sent =
-            sys(sendto, fd, &out, head_size + packet->payload_size, MSG_DONTWAIT, &to, sizeof to);
+        sent = sys(sendto, fd, &out, head_size + packet->payload_size, MSG_DONTWAIT,
+                   bound ? NULL : &to, sizeof to);
     } else {
         struct iovec pieces[1 + WIRE_PIECES_MAX] = {{&out, head_size}};
         struct msghdr message = {.msg_name = &to,

@@ -26,6 +26,8 @@
 #define FILTER_KEEP (-1)
 #define FILTER_DROP 0
 
+#define PRIORITY_CONTROL 7 /* the kernel's IGMP and MLD have it */
+
 #define NEXT_HOP_BY_HOP 0
 #define NEXT_FRAGMENT 44
 #define NEXT_ICMPV6 58
@@ -89,8 +91,7 @@ struct parsed {
     struct wire_key key;
     uint32_t size;
     uint8_t protocol;
-    uint8_t first_byte; /* of the transport's header */
-    bool whole;         /* not a fragment */
+    bool whole; /* not a fragment */
 };
 
 static __always_inline bool is_ipv4(const union head *head)
@@ -134,7 +135,6 @@ static __always_inline bool parse(const union head *head, struct parsed *out)
     }
     read_addresses(head, &out->key);
     __builtin_memcpy(&out->key.source_port, &ports, sizeof ports);
-    out->first_byte = bpf_ntohs(out->key.source_port) >> 8;
     return true;
 }
 
@@ -309,7 +309,7 @@ static __always_inline struct wire_flow *admitted(struct parsed *packet, uint32_
 
 static __always_inline bool is_icmp_error(const struct parsed *packet)
 {
-    uint8_t type = packet->first_byte;
+    uint8_t type = bpf_ntohs(packet->key.source_port) >> 8;
 
     if (packet->protocol == IPPROTO_ICMP)
         return type == 3 || type == 5 || type == 11 || type == 12;
@@ -516,21 +516,22 @@ static __always_inline bool learn(struct __sk_buff *skb, const union head *head,
 SEC("tc")
 int on_egress(struct __sk_buff *skb)
 {
-    union head head = {0};
+    uint64_t cookie = bpf_get_socket_cookie(skb);
+    uint64_t *asked = &shared.learn[cookie % (sizeof shared.learn / sizeof *shared.learn)];
+    bool learning = cookie && *asked == cookie;
 
+    if (!learning && skb->priority != PRIORITY_CONTROL)
+        return TCX_NEXT;
+    union head head = {0};
     if (!load_head(skb, &head))
         return TCX_NEXT;
 
     /* A membership report: a group that we send to may have got a member on this host. */
     if (is_ipv4(&head) ? head.u8[9] == IPPROTO_IGMP : head.u8[6] == NEXT_HOP_BY_HOP)
         outdate_everything();
-
-    uint64_t cookie = bpf_get_socket_cookie(skb);
-    uint64_t *asked = &shared.learn[cookie % (sizeof shared.learn / sizeof *shared.learn)];
-    if (cookie && *asked == cookie) {
+    if (learning) {
         *asked = 0;
-        if (learn(skb, &head, cookie))
-            return TCX_DROP;
+        learn(skb, &head, cookie);
     }
     return TCX_NEXT;
 }
