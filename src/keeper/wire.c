@@ -27,7 +27,7 @@ struct attachment {
     struct link link;
     struct bpf_object *object;
     struct wire_shared *shared;
-    int held[2 + 3 * WIRE_DEVICES + 2 * WIRE_QUEUES]; /* to close at the end */
+    int held[2 + 3 * WIRE_DEVICES + 2 * WIRE_QUEUES]; /* to close at the end; a socket first */
     unsigned held_count;
     unsigned next_device, next_queue, queue_count;
     struct claim claims[WIRE_SLOTS];
@@ -202,6 +202,13 @@ static void forget(int map, const void *key, uint16_t slot)
         bpf_map_delete_elem(map, key);
 }
 
+static uint64_t namespace_of(int socket)
+{
+    uint64_t cookie = 0;
+    sys_get_option(socket, SOL_SOCKET, SO_NETNS_COOKIE, &cookie, sizeof cookie);
+    return cookie;
+}
+
 static int claim_slot(struct attachment *attachment, const struct keeper_message *request)
 {
     int cookies = wire_map(attachment->object, "cookies");
@@ -211,6 +218,8 @@ static int claim_slot(struct attachment *attachment, const struct keeper_message
     if (request->size != sizeof *name || request->fd_count != 1 || name->slot >= WIRE_SLOTS)
         return -EINVAL;
     int fd = request->fds[0], protocol = sys_option(fd, SOL_SOCKET, SO_PROTOCOL);
+    if (namespace_of(fd) != namespace_of(attachment->held[0]))
+        return -EXDEV;
     struct claim *claim = &attachment->claims[name->slot];
     forget(cookies, &claim->cookie, name->slot);
     forget(connections, &claim->key, name->slot);

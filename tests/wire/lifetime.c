@@ -1,6 +1,8 @@
 /* Closing, forking, exec and death: the port is the kernel's again, and nothing stays attached. */
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/epoll.h>
+#include <sys/mman.h>
 
 #include "udp.h"
 
@@ -142,4 +144,122 @@ TEST_ENDS(descriptors_are_not_the_programs)
     }
     closefrom(nothing);
     udp_warm(fd, IPV4->server);
+}
+
+TEST_ENDS(child_leaves_it_alone)
+{
+    int fd = udp_warmed(IPV4), set = OK(epoll_create1(0));
+
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){.events = EPOLLIN}));
+    CHECK_EQ(epoll_wait(set, &(struct epoll_event){0}, 1, 1), 0);
+    for (int order = 0; order < 3; order++) {
+        IN_CHILD (child) {
+            if (order) {
+                close(order == 1 ? fd : set);
+                close(order == 1 ? set : fd);
+            }
+            exit(0);
+        }
+        CHECK_EQ(reap(child), 0);
+    }
+    udp_warm(fd, IPV4->server);
+}
+
+TEST_ENDS(switched_off_and_on)
+{
+    int fd = with_unread();
+
+    if (under_shunt())
+        shell(SHUNT_PROGRAM " off %d >/dev/null & sleep 0.1", getpid());
+    for (unsigned number = 0; is_server() && number < 10; number++)
+        udp_expect(fd, number, 64);
+    await_reason(fd, "off");
+    long seen = udp_stack_count();
+    udp_burst(fd, server(), 5, 64);
+    CHECK_EQ(udp_stack_count() - seen, is_server() ? 5 : 0);
+    if (under_shunt())
+        shell(SHUNT_PROGRAM " on %d >/dev/null", getpid());
+    udp_warm(fd, IPV4->server);
+}
+
+TEST_ENDS(keeper_is_killed)
+{
+    int fd = udp_warmed(IPV4);
+
+    if (under_shunt())
+        shell("kill -9 $(ss -Hxlp | grep shunt-keeper-%.16s | grep -o 'pid=[0-9]*' | cut -c5-)",
+              getenv("SHUNT_KEEPER"));
+    WAIT_UNTIL(programs_on_eth0() == 0);
+    udp_burst(fd, server(), 20, 64);
+    close(fd);
+    fd = udp_bind(IPV4->any, PORT);
+    shunt_promote(fd, 0);
+    await_reason(fd, "keeper");
+    udp_burst(fd, server(), 20, 64);
+}
+
+static int kill_rounds(void)
+{
+    const char *rounds = getenv("TEST_KILLS");
+    return rounds ? (int)strtol(rounds, NULL, 10) : 4;
+}
+
+/* Every datagram whose send returned has left. The kill comes at any moment, set-up included. */
+TEST_ENDS(sender_is_killed)
+{
+    unsigned *sent =
+        mmap(NULL, sizeof *sent, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    int fd = is_server() ? udp_bind(IPV4->any, PORT) : -1;
+
+    if (is_server())
+        set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 32 << 20);
+    for (int round = 0; round < kill_rounds(); round++) {
+        meet();
+        if (is_server()) {
+            long count = trade(0);
+            for (unsigned number = 0; number < count; number++)
+                udp_expect(fd, number, 64);
+            sleep_ms(10);
+            recv(fd, NULL, 0, MSG_DONTWAIT); /* the one that was being sent */
+            CHECK_ERRNO(recv(fd, NULL, 0, MSG_DONTWAIT), EAGAIN);
+            continue;
+        }
+        *sent = 0;
+        IN_CHILD (child) {
+            for (fd = udp_bind(IPV4->any, PORT);; fetch_add(sent, 1)) {
+                udp_send(fd, server(), *sent, 64);
+                usleep(*sent % 8 ? 0 : 200);
+                if (info_of(fd).sent.fast_messages > 200 || *sent > 10000)
+                    pause();
+            }
+        }
+        sleep_ms((unsigned)random() % 200);
+        OK(kill(child, SIGKILL));
+        reap(child);
+        trade(*sent);
+    }
+    WAIT_UNTIL(is_server() || programs_on_eth0() == 0);
+}
+
+/* The port's next owner gets the very next datagram of a flow that was being taken. */
+TEST_ENDS(receiver_is_killed)
+{
+    int fd = is_client() ? udp_bind(IPV4->any, PORT) : -1;
+
+    for (int round = 0; round < kill_rounds(); round++) {
+        if (is_server()) {
+            IN_CHILD (child) {
+                udp_warmed(IPV4);
+                raise(SIGKILL);
+            }
+            CHECK_EQ(reap(child), 128 + SIGKILL);
+            fd = udp_bind(IPV4->any, PORT);
+        } else {
+            udp_warm(fd, IPV4->server);
+        }
+        udp_burst(fd, server(), 5, 64);
+        if (is_server())
+            close(fd);
+    }
+    WAIT_UNTIL(is_client() || programs_on_eth0() == 0);
 }

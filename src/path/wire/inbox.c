@@ -6,8 +6,11 @@
 
 #define LARGEST (sizeof(struct letter) + 65536)
 
-/* An empty inbox starts again from the top, so a reader that keeps up touches one page of it. */
-#define RESTART_AFTER 2048
+/* An empty inbox starts again from the top, so a reader that keeps up touches a few lines of it. */
+#define RESTART_AFTER 256
+
+/* Inboxes begin at different places in a page, or their tops would fight for cache sets. */
+#define COLOURS 4096
 
 _Static_assert(sizeof(struct letter) == CACHE_LINE, "a wrap mark fits in any rest");
 
@@ -33,18 +36,19 @@ static uint64_t next_lap(const struct inbox *inbox, uint64_t position)
 
 struct inbox *inbox_fit(struct inbox *old, uint32_t limit)
 {
+    static uint32_t made;
     uint64_t capacity = 1, position;
 
     while (capacity < limit + 2 * LARGEST)
         capacity *= 2;
     if (old && old->capacity >= capacity)
         return old;
-    long memory = sys(mmap, NULL, sizeof *old + capacity, PROT_READ | PROT_WRITE,
+    long memory = sys(mmap, NULL, COLOURS + capacity, PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory < 0)
         return old;
 
-    struct inbox *inbox = (struct inbox *)memory;
+    struct inbox *inbox = (struct inbox *)(memory + fetch_add(&made, 1) * 7 * CACHE_LINE % COLOURS);
     inbox->capacity = capacity;
     for (const struct letter *letter; old && (letter = inbox_peek(old, &position));) {
         inbox_put(inbox, UINT32_MAX, letter, letter->data);
@@ -57,7 +61,7 @@ struct inbox *inbox_fit(struct inbox *old, uint32_t limit)
 void inbox_free(struct inbox *inbox)
 {
     if (inbox)
-        sys(munmap, inbox, sizeof *inbox + inbox->capacity);
+        sys(munmap, (uintptr_t)inbox / COLOURS * COLOURS, COLOURS + inbox->capacity);
 }
 
 bool inbox_put(struct inbox *inbox, uint32_t limit, const struct letter *letter, const void *data)
@@ -86,7 +90,7 @@ const struct letter *inbox_peek(struct inbox *inbox, uint64_t *position)
 {
     for (;;) {
         uint64_t tail = load_acquire(&inbox->tail), head = load_acquire(&inbox->head);
-        if (head >= tail)
+        if ((int64_t)(tail - head) <= 0)
             return NULL;
         const struct letter *letter = letter_at(inbox, head);
         *position = head;

@@ -7,6 +7,9 @@
 /* BPF reads the published position for every packet, so it is left alone most of the time. */
 #define PUBLISH_EVERY (WIRE_RING_SIZE / 32)
 
+/* A backlog lies in another core's cache. */
+#define READ_AHEAD 1024
+
 #define SPINS_BEFORE_WAITING 200
 
 static struct wire_tap *tap_named(struct wire_name name)
@@ -74,6 +77,10 @@ bool wire_pump_ring(uint32_t until)
 
         if (length & BPF_RINGBUF_BUSY_BIT)
             return false;
+        if (until - (uint32_t)wire.position > READ_AHEAD + 2 * CACHE_LINE) {
+            __builtin_prefetch(at + READ_AHEAD);
+            __builtin_prefetch(at + READ_AHEAD + CACHE_LINE);
+        }
         if (unlikely(record->kind == WIRE_RECORD_ROUTE))
             learn_route(record, (const uint8_t *)(record + 1));
         else

@@ -52,7 +52,7 @@ enum reason wire_claim(struct wire_tap *tap, int fd)
     int error = wire_keeper_call(&request, NULL);
     if (error) {
         wire_release(tap);
-        return error == -EPIPE || error == -EPROTO ? REASON_KEEPER : REASON_RESOURCES;
+        return error == -ENOMEM ? REASON_RESOURCES : REASON_KEEPER;
     }
     service_mark_at_death(&wire.shared->owner);
     return REASON_NONE;
