@@ -9,12 +9,14 @@
 #include "proc/service.h"
 
 #define FREE_RETRY MILLISECOND
+#define AUDIT_REMINDER (5 * MILLISECOND)
 
 static struct pool streams = POOL_OF(struct rdma_stream);
 
 static struct {
     uint32_t generation; /* of the process that the rest belongs to */
     uint32_t busy;       /* a thread is making or freeing queues */
+    uint64_t reminded_at;
     struct lock link_lock;
     struct hidden link;
 } path;
@@ -134,15 +136,25 @@ static enum reason connect_pair(struct rdma_stream *stream)
     return rdma_queue_connect(&stream->queue, stream->ledger) ? REASON_NONE : REASON_RDMA_DEVICE;
 }
 
-/* Nothing writes back behind this path, so it needs a clean verdict, and again after libibverbs is
- * loaded. */
+/* Nothing writes back behind this path, so it needs a clean verdict. Loading libibverbs has renewed
+ * the audit, which the service thread would start only at its next sweep. */
+static bool is_audited(void)
+{
+    uint64_t now = clock_now();
+
+    if (!process_is_clean() && now > path.reminded_at + AUDIT_REMINDER) {
+        path.reminded_at = now;
+        service_wake();
+    }
+    return process_is_clean();
+}
 static void take_step(struct rdma_stream *stream)
 {
     struct rdma_ledger *ledger = stream->ledger;
     uint32_t stage = ledger->stage;
 
-    if (rdma_frozen(ledger) || !load_acquire(&ledger->found) || !process_is_clean() ||
-        load_acquire(&ledger->peer_stage) < stage)
+    if (rdma_frozen(ledger) || !load_acquire(&ledger->found) ||
+        load_acquire(&ledger->peer_stage) < stage || (stage != RDMA_SEEKING && !is_audited()))
         return;
     if (stage == RDMA_CONNECTED) {
         conclude(stream, FLOW_OPEN, REASON_NONE);
