@@ -58,7 +58,9 @@ struct rdma_meeting {
     struct keeper_event timer, side;
     struct rdma_cm_id *listener, *id;
     struct rdma_claim claim;
-    union name here, there; /* the addresses that RDMA runs between */
+    struct route {
+ union name here, there;
+ } tcp, rdma; /* they differ only over loopback */
     bool listens;
     uint64_t began, pause;
     int socket;
@@ -192,11 +194,11 @@ static void side_connected(struct keeper_event *side)
         retry(meeting, REASON_RDMA_SIDE);
 }
 
-static bool is_peer(const struct rdma_meeting *meeting, const void *name)
+static bool is_peer(const struct route *route, const void *name)
 {
     struct address expected, found;
 
-    return address_from_name(&meeting->there, sizeof(union name), &expected) &&
+    return address_from_name(&route->there, sizeof(union name), &expected) &&
            address_from_name(name, sizeof(union name), &found) &&
            IN6_ARE_ADDR_EQUAL(&expected.ip, &found.ip);
 }
@@ -209,17 +211,17 @@ static void side_called(struct keeper_event *side)
     int fd = accept4(side->fd, &from.any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
     close(take_side(meeting));
-    if (!await_side(meeting, fd, EPOLLIN, proof_arrived) || !is_peer(meeting, &from))
+    if (!await_side(meeting, fd, EPOLLIN, proof_arrived) || !is_peer(&meeting->tcp, &from))
         retry(meeting, REASON_RDMA_SIDE);
 }
 
 static bool open_side(struct rdma_meeting *meeting, uint32_t events,
                       void (*fire)(struct keeper_event *))
 {
-    int fd = socket(meeting->here.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = socket(meeting->tcp.here.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
     return await_side(meeting, fd, events, fire) &&
-           bind(fd, with_port(&meeting->here, 0), sizeof(union name)) == 0;
+           bind(fd, with_port(&meeting->tcp.here, 0), sizeof(union name)) == 0;
 }
 
 static bool note_way(struct rdma_meeting *meeting)
@@ -270,7 +272,7 @@ static void requested(struct rdma_meeting *meeting, struct rdma_cm_id *id,
     socklen_t size = sizeof side;
 
     /* Destroying a request rejects it. */
-    if (meeting->id || !is_peer(meeting, &id->route.addr.dst_addr) ||
+    if (meeting->id || !is_peer(&meeting->rdma, &id->route.addr.dst_addr) ||
         greeting->port != meeting->claim.peer.port) {
         manager.rdma_destroy_id(id);
         return;
@@ -299,7 +301,7 @@ static void answered(struct rdma_meeting *meeting, const struct greeting *greeti
         return;
     }
     expect_progress(meeting);
-    if (connect(meeting->side.fd, with_port(&meeting->there, greeting->port), sizeof(union name)) &&
+    if (connect(meeting->side.fd, with_port(&meeting->tcp.there, greeting->port), sizeof(union name)) &&
         errno != EINPROGRESS)
         retry(meeting, REASON_RDMA_SIDE);
 }
@@ -366,7 +368,7 @@ static int bind_id(struct rdma_meeting *meeting, struct rdma_cm_id **id, uint16_
     if (manager.rdma_create_id(channel, id, meeting, RDMA_PS_TCP))
         return -ENOMEM;
 
-    int error = manager.rdma_bind_addr(*id, with_port(&meeting->here, port)) ? -errno : 0;
+    int error = manager.rdma_bind_addr(*id, with_port(&meeting->rdma.here, port)) ? -errno : 0;
     if (!error && (!(*id)->verbs || (*id)->verbs->device->transport_type != IBV_TRANSPORT_IB))
         error = -ENODEV;
     if (error)
@@ -384,8 +386,8 @@ static void leave_loopback(struct rdma_meeting *meeting)
     for (struct ifaddrs *one = all; one && !meeting->id; one = one->ifa_next) {
         if (!one->ifa_addr || one->ifa_addr->sa_family != AF_INET || one->ifa_flags & IFF_LOOPBACK)
             continue;
-        memcpy(&meeting->here, one->ifa_addr, sizeof meeting->here.v4);
-        meeting->there = meeting->here;
+        memcpy(&meeting->rdma.here, one->ifa_addr, sizeof meeting->rdma.here.v4);
+ meeting->rdma.there = meeting->rdma.here;
         bind_id(meeting, &meeting->id, 0);
     }
     drop_id(&meeting->id);
@@ -408,7 +410,7 @@ static void attempt(struct keeper_event *timer)
         finish(meeting, reason);
         return;
     }
-    if (is_loopback(&meeting->here))
+    if (is_loopback(&meeting->rdma.here))
         leave_loopback(meeting);
 
     int error = meeting->listens ? bind_id(meeting, &meeting->listener, meeting->claim.local.port)
@@ -425,7 +427,7 @@ static void attempt(struct keeper_event *timer)
     } else {
         expect_progress(meeting);
         if (manager.rdma_resolve_addr(meeting->id, NULL,
-                                      with_port(&meeting->there, meeting->claim.peer.port),
+                                      with_port(&meeting->rdma.there, meeting->claim.peer.port),
                                       STEP_PATIENCE_MS))
             retry(meeting, REASON_RDMA_PEER);
     }
@@ -461,13 +463,13 @@ struct rdma_meeting *rdma_meeting_start(int socket, struct rdma_ledger *ledger,
                                      .owner = owner};
 
     struct address *local = &meeting->claim.local, *peer = &meeting->claim.peer;
-    if (!read_name(SYS_getsockname, socket, &meeting->here, local) ||
-        !read_name(SYS_getpeername, socket, &meeting->there, peer)) {
+    if (!read_name(SYS_getsockname, socket, &meeting->tcp.here, local) ||
+        !read_name(SYS_getpeername, socket, &meeting->tcp.there, peer)) {
         free(meeting);
         return NULL;
     }
-    meeting->listens =
-        local->port == peer->port ? address_compare(local, peer) > 0 : local->port > peer->port;
+    meeting->rdma = meeting->tcp;
+    meeting->listens = local->port == peer->port ? address_compare(local, peer) > 0 : local->port > peer->port;
     store_release(&ledger->reason, REASON_MEETING);
     keeper_at(&meeting->timer, meeting->began);
     return meeting;

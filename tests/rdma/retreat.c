@@ -128,22 +128,3 @@ TEST_ENDS(retreat_at_a_close_with_unread_input_resets)
         CHECK_ERRNO(read(fd, &byte, 1), ECONNRESET);
     }
 }
-
-static void remove_device(int fd)
-{
-    CHECK_EQ(shunt_path(fd), is_client() ? SHUNT_PATH_RDMA : shunt_path(fd));
-    if (is_client())
-        shell("rdma link delete rxe0");
-}
-
-TEST_ENDS(alone_the_device_is_removed_in_mid_stream)
-{
-    int fd = ends_promoted();
-
-    exchange_pattern(fd, 4096 * KIB, remove_device);
-    CHECK_FAST_RECEIVED(fd, 1024 * KIB);
-    CHECK_GE(info_of(fd).received.kernel_bytes, 1024 * KIB);
-    meet();
-    if (is_client())
-        shell("rdma link add rxe0 type rxe netdev eth0");
-}

@@ -148,6 +148,7 @@ static bool is_audited(void)
     }
     return process_is_clean();
 }
+
 static void take_step(struct rdma_stream *stream)
 {
     struct rdma_ledger *ledger = stream->ledger;
