@@ -196,6 +196,11 @@ void audit_run(void)
     rest_until = now + (now - began) * DUTY;
 }
 
+void audit_hurry(void)
+{
+    store_relaxed(&rest_until, 0);
+}
+
 bool audit_wanted(void)
 {
     if (audit_verdict() == VERDICT_CLEAN && has_new_objects())

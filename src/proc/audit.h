@@ -19,6 +19,9 @@ void audit_run(void);
 /* Whether audit_run() has something new to look at. */
 bool audit_wanted(void);
 
+/* The library itself has loaded code, and waits for the verdict: skip the rest between runs. */
+void audit_hurry(void);
+
 /* The notes below are taken before what they announce can happen. They copy `cause`. */
 
 /* The process has such calls. */

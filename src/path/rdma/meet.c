@@ -16,6 +16,7 @@ static struct pool streams = POOL_OF(struct rdma_stream);
 static struct {
     uint32_t generation; /* of the process that the rest belongs to */
     uint32_t busy;       /* a thread is making or freeing queues */
+    bool audited; /* once, with libibverbs */
     uint64_t reminded_at;
     struct lock link_lock;
     struct hidden link;
@@ -144,8 +145,11 @@ static bool is_audited(void)
 
     if (!process_is_clean() && now > path.reminded_at + AUDIT_REMINDER) {
         path.reminded_at = now;
+        if (!path.audited)
+            audit_hurry();
         service_wake();
     }
+    path.audited |= process_is_clean();
     return process_is_clean();
 }
 
