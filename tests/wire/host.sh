@@ -52,7 +52,8 @@ bond)
     ip link add eth0 address "$address" type bond mode active-backup
     for leg in port spare; do
         cable "$leg" "$leg$number"
-        ip -batch - <<<"link set $leg down"$'\n'"link set $leg master eth0 up"
+        ip -batch - <<<"link set $leg down"$'\n'"link set $leg master eth0"
+        ip link show "$leg" >/dev/null
     done
     ;;
 esac

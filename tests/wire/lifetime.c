@@ -169,10 +169,15 @@ TEST_ENDS(switched_off_and_on)
 {
     int fd = with_unread();
 
-    if (under_shunt())
-        shell(SHUNT_PROGRAM " off %d >/dev/null & sleep 0.1", getpid());
+    /* The command waits until what the path holds has been read. */
+    IN_CHILD (command) {
+        if (under_shunt())
+            shell(SHUNT_PROGRAM " off %d >/dev/null", getppid());
+    }
+    sleep_ms(100);
     for (unsigned number = 0; is_server() && number < 10; number++)
         udp_expect(fd, number, 64);
+    CHECK_EQ(reap(command), 0);
     await_reason(fd, "off");
     long seen = udp_stack_count();
     udp_burst(fd, server(), 5, 64);
