@@ -37,6 +37,11 @@ struct stats_tcp {
     uint64_t retransmissions;
     uint64_t rtt_ns; /* 0 unless it has been on the wire */
     uint32_t congestion_window, peer_window;
+
+    /* What TCP_INFO lacks, since the kernel forgets its totals whenever the socket is rebuilt. */
+    struct {
+        uint64_t retransmissions, received, delivered;
+    } earlier;
 };
 
 static inline uint64_t stats_bytes_per_ack(const struct stats_tcp *tcp)

@@ -177,6 +177,9 @@ HOOK int ioctl(int fd, unsigned long request, ...)
         sock->stats.kind == STATS_UDP && (sock = sock_use(fd)))
         sock_pin(sock, fd, REASON_CALL);
 
+    if (sock && sock->frozen && ((unsigned)request == SIOCOUTQ || (unsigned)request == SIOCOUTQNSD))
+        sock_retreat(sock_use(fd) ?: sock, fd, REASON_CALL);
+
     int result = real(ioctl)(fd, request, argument);
     if (sock && !result && argument && (unsigned)request == FIONBIO)
         note_status(fd, *argument, false);

@@ -190,8 +190,8 @@ static bool reconnect(const struct frozen *frozen, uint32_t send_seq, uint32_t r
      * back, by TCP_MAXSEG. */
     if (!set_tcp(fd, TCP_REPAIR, TCP_REPAIR_ON))
         return false;
-    set_tcp(fd, TCP_MAXSEG, (int)min_u64((uint64_t)frozen->mss_clamp, USER_MSS_MAX));
     disconnect(fd);
+    set_tcp(fd, TCP_MAXSEG, (int)min_u64((uint64_t)frozen->mss_clamp, USER_MSS_MAX));
     bool done = set_sequence(fd, TCP_SEND_QUEUE, send_seq) &&
                 set_sequence(fd, TCP_RECV_QUEUE, receive_seq) &&
                 /* A port that the program chose is still bound. */
@@ -304,7 +304,7 @@ enum reason repair_take(struct frozen *frozen, int memory)
         getpeername(frozen->fd, &frozen->peer.any, &size))
         return REASON_SHUTDOWN;
     if (!has_route(frozen))
-        return REASON_ROUTE;
+        return REASON_OFF_WIRE;
     frozen->reuse = sys_option(frozen->fd, SOL_SOCKET, SO_REUSEADDR);
     frozen->keepalive = sys_option(frozen->fd, SOL_SOCKET, SO_KEEPALIVE);
     reason = freeze(frozen) ? read_state(frozen, memory) : REASON_OPTION;

@@ -46,11 +46,11 @@ static int hold(struct attachment *attachment, int fd)
     return fd;
 }
 
-static void tell_of_change(void)
+static void tell_of_change(uint32_t step)
 {
     list_each (struct attachment, attachment, &attachments, link) {
         store_relaxed(&attachment->shared->ipsec, wire_has_ipsec);
-        fetch_add(&attachment->shared->generation, 1);
+        fetch_add(&attachment->shared->generation, step);
     }
 }
 

@@ -47,7 +47,8 @@ int wire_queue_socket(unsigned ifindex, unsigned queue, int *frames, bool *zero_
 /* Fills in a device by its name, or returns false. */
 bool wire_describe(const char *name, struct wire_device *device);
 
-/* Calls `changed` after each change to links, addresses, routes, neighbours or rules. */
-bool wire_follow_changes(void (*changed)(void));
+/* Calls `changed` after each change to links, addresses, routes, neighbours, rules or memberships,
+ * with how far to move the generation. */
+bool wire_follow_changes(void (*changed)(uint32_t step));
 
 extern bool wire_has_ipsec;

@@ -12,9 +12,12 @@
 #include "keeper/wire.h"
 #include "proto/checksum.h"
 
-/* Linux 6.14's RTNLGRP_IPV4_MCADDR and RTNLGRP_IPV6_MCADDR. */
+/* Linux 6.14's RTNLGRP_IPV4_MCADDR and RTNLGRP_IPV6_MCADDR, and their messages. */
 #define GROUP_IPV4_MEMBERS 37
 #define GROUP_IPV6_MEMBERS 38
+
+#define NEW_MEMBERSHIP 56
+#define LOST_MEMBERSHIP 57
 
 #define BUFFER_SIZE 32768
 
@@ -34,7 +37,7 @@ static struct subscription subscriptions[] = {
 };
 
 bool wire_has_ipsec;
-static void (*on_change)(void);
+static void (*on_change)(uint32_t step);
 static _Alignas(struct nlmsghdr) char buffer[BUFFER_SIZE];
 
 /* Sends the request that is in `buffer`, and shows `each` the replies. */
@@ -154,7 +157,10 @@ static int note_change(const struct nlmsghdr *message, void *data)
 {
     bool is_neighbour = message->nlmsg_type == RTM_NEWNEIGH || message->nlmsg_type == RTM_DELNEIGH;
 
-    *(bool *)data |= !is_neighbour || neighbour_changed(message);
+    if (message->nlmsg_type == NEW_MEMBERSHIP || message->nlmsg_type == LOST_MEMBERSHIP)
+        *(uint32_t *)data |= WIRE_REPORT_STEP;
+    else
+        *(uint32_t *)data |= !is_neighbour || neighbour_changed(message);
     return MNL_CB_OK;
 }
 
@@ -162,17 +168,17 @@ static void read_changes(struct keeper_event *event)
 {
     int bus = container_of(event, struct subscription, event)->bus;
     ssize_t size = recv(event->fd, buffer, sizeof buffer, 0);
-    bool matters = size < 0 || bus != NETLINK_ROUTE;
+    uint32_t step = size < 0 || bus != NETLINK_ROUTE;
 
-    if (!matters)
-        mnl_cb_run(buffer, (size_t)size, 0, 0, note_change, &matters);
+    if (!step)
+        mnl_cb_run(buffer, (size_t)size, 0, 0, note_change, &step);
     if (bus == NETLINK_XFRM)
         look_for_ipsec();
-    if (matters)
-        on_change();
+    if (step)
+        on_change(step);
 }
 
-bool wire_follow_changes(void (*changed)(void))
+bool wire_follow_changes(void (*changed)(uint32_t step))
 {
     on_change = changed;
     for (size_t i = 0; i < COUNT_OF(subscriptions); i++) {

@@ -10,6 +10,7 @@
 #include "base/iov.h"
 #include "base/opening.h"
 #include "base/reason.h"
+#include "control/stats.h"
 #include "shunt.h"
 
 /* How an epoll set finds its ready flows without visiting the idle ones. Each flow has one bit. */
@@ -92,6 +93,7 @@ struct flow {
     int error;      /* the socket's one-shot error, if a call of the path's consumed it */
     uint64_t written_back;
     uint32_t unread, capacity; /* for the statistics; `due` keeps them fresh */
+    struct stats_tcp *tcp;     /* the socket's, for a path that has a TCP of its own */
     void *owner;
     void (*notify)(void *owner); /* asks for a tick; safe on any thread, and after close */
 };
@@ -145,6 +147,19 @@ struct stream_path {
      * may have been closed meanwhile. */
     void (*meet)(struct flow *flow, int fd);
 
+    /* Optional, for an exclusive path that takes both sides from the kernel at once and leaves the
+     * real socket **frozen**: it may be neither read nor written, and while this call or a retreat
+     * rebuilds it, it looks closed. Both; called again and again while the flow is meeting. It may
+     * open the flow only if `undisturbed`: no thread waits in the kernel for the socket. Such a
+     * path never sees start_send, start_receive, sent_kernel or read_kernel. */
+    void (*seize)(struct flow *flow, int fd, bool undisturbed);
+    /* With seize, on the sending side. The first follows an option that the real socket has taken;
+     * for any that `honours` denies, the flow retreats beforehand. The last corrects what the real
+     * socket has answered. */
+    void (*set_option)(struct flow *flow, int fd, int level, int name);
+    bool (*honours)(int level, int name);
+    void (*amend_option)(struct flow *flow, int level, int name, void *value, size_t size);
+
     /* Each side of an open flow starts when no kernel call of that side is under way. Until then
      * only arm, bell, due, tick, retreat and close are called. start_send also follows each change
      * of a socket option. */
@@ -193,7 +208,11 @@ struct stream_path {
     void (*close)(struct flow *flow);
 };
 
-extern const struct stream_path local_stream_path, rdma_stream_path;
+extern const struct stream_path local_stream_path, wire_stream_path, rdma_stream_path;
+
+/* With no lock. Only the kernel can report a FIN or a reset: this waits for it to get any that has
+ * reached the wire path. */
+void wire_stream_settle(void);
 
 /* send, for a healthy lane with room. Returns false, having done nothing, if it is not that simple.
  */

@@ -47,7 +47,7 @@ static void worsen(enum verdict verdict, const char *cause, const char *rest)
     for (uint32_t old; (uint16_t)(old = load_acquire(&stats.audit_state)) < verdict;) {
         set_cause(cause, rest);
         if (compare_swap(&stats.audit_state, old, STATE(verdict, old >> 16)))
-            service_wake();
+            service_await_thaw();
     }
 }
 

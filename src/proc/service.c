@@ -68,6 +68,20 @@ void service_sweep(void)
     service_wake();
 }
 
+uint32_t service_frozen_count;
+
+void service_await_thaw(void)
+{
+    uint64_t deadline = 0;
+
+    service_wake();
+    while (load_acquire(&service_frozen_count) && service_is_running() && !self.is_library &&
+           !signal_holds_lock() && (!deadline || clock_now() < deadline)) {
+        deadline = deadline ?: clock_now() + SERVICE_SWEEP;
+        sys_sleep(100 * MICROSECOND);
+    }
+}
+
 void service_chore(uint64_t (*chore)(uint64_t now))
 {
     for (size_t i = 0; i < MOST_CHORES && load_acquire(&service.chores[i]) != chore;)
@@ -301,6 +315,7 @@ void service_after_fork(void)
     const struct service_client *client = service.client;
 
     memset(&service, 0, sizeof service);
+    service_frozen_count = 0;
     service.client = client;
     rendezvous_after_fork();
 }

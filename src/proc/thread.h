@@ -16,6 +16,7 @@ struct thread {
     OWN_LINE struct stats_thread stats;
     const void *holding[HOLD_KINDS];
     const void *spinning_on; /* a socket that it is about to sleep on */
+    bool polling;            /* it is inside poll() or select(), where sockets could be frozen */
     char *buffer;            /* THREAD_BUFFER_SIZE bytes, once thread_buffer() has run */
     void *pool_link;
 };

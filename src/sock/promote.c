@@ -54,6 +54,8 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
         reason == REASON_RULE || reason == REASON_RDMA_LIBRARY || reason == REASON_RDMA_KEEPER ||
         reason == REASON_SANDBOX)
         return NEVER;
+    if (reason == REASON_ROUTE)
+        return 0;
     if (reason == REASON_COLD)
         return settings.promote_after;
     if (reason == REASON_NO_GAIN)
@@ -68,7 +70,7 @@ void sock_cool(struct sock *sock, enum reason reason)
 {
     sock_set_path(sock, SHUNT_PATH_KERNEL, reason ? sock->pinned ?: reason : REASON_NONE);
     sock->hot = sock->send.started = sock->receive.started = false;
-    sock->lent = sock->own_output = false;
+    sock->lent = sock->own_output = sock->frozen = false;
     sock->leaving = REASON_NONE;
     sock->heat = 0;
     sock->threshold = next_threshold(sock, reason);

@@ -5,6 +5,7 @@
 
 #include <errno.h>
 
+#include "base/settings.h"
 #include "path/path.h"
 #include "sock/io.h"
 #include "sock/report.h"
@@ -26,6 +27,8 @@ struct watcher {
     void (*drop)(struct watcher *watcher);
     /* The socket closes while the keeper holds it, which would leave it in the real set. */
     void (*evict)(struct watcher *watcher);
+    /* Inside a change: takes the socket out of the real set until the change ends. */
+    void (*hide)(struct watcher *watcher);
     int fd; /* the number that it was registered by */
 };
 
@@ -47,7 +50,9 @@ struct sock {
     bool insisted;   /* the program has asked for a path, so it keeps one that gains nothing */
     bool lent;       /* the keeper holds it too: its flow, open or not, is on an exclusive path */
     bool own_output; /* that path carries its sends, so the kernel's POLLOUT means nothing */
-    bool sdp;        /* made as AF_INET_SDP, so its addresses may have that family */
+    bool frozen;     /* see stream_path.seize; also set while that runs */
+    const struct thread *poller; /* the last to poll it for input, where it could be frozen */
+    bool sdp;                    /* made as AF_INET_SDP, so its addresses may have that family */
     struct shortfall shortfall;
 
     /* For the kind's own use; zero in a new socket. */
@@ -111,6 +116,14 @@ extern const struct sock_ops stream_ops, datagram_ops;
 
 /* How many sockets a wait has to look at: those promoted, here or before a fork. */
 extern uint32_t sock_promoted_count;
+
+/* Odd while a frozen socket is being rebuilt, which happens under table_lock. */
+extern uint32_t sock_rebuilds;
+
+static inline bool sock_may_freeze(void)
+{
+    return unlikely(settings.paths & 1u << SHUNT_PATH_WIRE);
+}
 
 /* Enters a new kernel socket in the table. */
 struct sock *sock_create(int fd, enum stats_kind kind, const struct sock_ops *ops);

@@ -7,12 +7,16 @@
 #include "base/real.h"
 #include "control/rules.h"
 #include "proc/process.h"
+#include "sock/promote.h"
 
 /* About this often a message takes the kernel, so that a firewall rule added later takes hold. */
 #define FIREWALL_PERIOD SECOND
 
 /* In the order in which they are tried. */
-static const struct stream_path *const paths[] = {&local_stream_path, &rdma_stream_path};
+static const struct stream_path *const paths[] = {&local_stream_path, &wire_stream_path,
+                                                  &rdma_stream_path};
+
+uint32_t sock_rebuilds;
 
 static void notify(void *sock)
 {
@@ -34,8 +38,11 @@ static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
         return REASON_RESOURCES;
 
     for (size_t i = 0; i < COUNT_OF(paths); i++) {
-        struct flow header = {
-            .path = paths[i], .reason = REASON_MEETING, .owner = sock, .notify = notify};
+        struct flow header = {.path = paths[i],
+                              .reason = REASON_MEETING,
+                              .tcp = &sock->stats.tcp,
+                              .owner = sock,
+                              .notify = notify};
         if (!(stream->untried & 1u << paths[i]->id))
             continue;
         stream->untried &= ~(1u << paths[i]->id);
@@ -120,6 +127,13 @@ static void meet(struct sock *sock, int fd)
 
     if (flow && !sock->promoted && flow->path->meet)
         flow->path->meet(flow, fd);
+    /* A program that is mostly inside calls is undisturbed only between them. */
+    if (flow && !sock->promoted && flow->path->seize && !signal_in_handler()) {
+        lock_take(&table_lock);
+        if (table_get(fd) == &sock->file && sock->hot && !sock->promoted)
+            sock_tick(sock, clock_now());
+        lock_release(&table_lock);
+    }
 }
 
 void stream_warm(struct sock *sock, int fd, size_t bytes)
@@ -157,9 +171,47 @@ static void attach(struct sock *sock, int fd, uint64_t now)
         stream->flow->path->arm(stream->flow, &unused);
 }
 
+/* Inside a change: keeps waits from seeing the socket while it looks closed. */
+static void begin_rebuild(struct sock *sock)
+{
+    fetch_add(&sock_rebuilds, 1);
+    if (sock->watcher)
+        sock->watcher->hide(sock->watcher);
+}
+
+static void seize(struct sock *sock)
+{
+    struct flow *flow = stream_of(sock)->flow;
+    int fd = checked(stream_of(sock), sock->stats.fd);
+
+    sock_change_begin(sock);
+    /* Announce before looking for a poller. note_poller() does the reverse. */
+    store_fenced(&sock->frozen, true);
+    const struct thread *poller = load_relaxed(&sock->poller);
+    bool undisturbed = !sock->send.in_kernel && !sock->receive.in_kernel &&
+                       !(poller && load_relaxed(&poller->polling));
+    if (undisturbed)
+        begin_rebuild(sock);
+    flow->path->seize(flow, fd, undisturbed);
+    fetch_add(&sock_rebuilds, undisturbed);
+    sock->frozen = flow->state == FLOW_OPEN;
+    if (sock->frozen) {
+        sock->send.started = sock->receive.started = sock->own_output = true;
+        sock_set_path(sock, flow->path->id, REASON_NONE);
+        sock_attend_later(sock);
+    }
+    sock_change_end(sock);
+}
+
 static void follow_meeting(struct sock *sock, uint64_t now)
 {
     struct stream *stream = stream_of(sock);
+
+    if (stream->flow->path->seize && stream->flow->state == FLOW_MEETING)
+        seize(sock);
+    if (sock->promoted)
+        return;
+
     enum flow_state state = load_acquire(&stream->flow->state);
     enum reason reason = load_relaxed(&stream->flow->reason);
 
@@ -189,7 +241,7 @@ static bool tick(struct sock *sock, uint64_t now)
     if (!sock->promoted)
         follow_meeting(sock, now);
     if (!sock->promoted)
-        return false;
+        return stream->flow && stream->flow->path->seize;
 
     struct flow *flow = stream->flow;
     if (now >= stream->firewall_at + FIREWALL_PERIOD && !sock->lent) {
@@ -229,7 +281,12 @@ static enum retreat_result retreat(struct sock *sock, int fd)
     struct stream *stream = stream_of(sock);
     enum retreat_result result = RETREAT_DONE;
 
-    if (sock->promoted || sock->lent) {
+    if (sock->frozen) {
+        /* Until it is done, the path still carries both sides. */
+        begin_rebuild(sock);
+        result = stream->flow->path->retreat(stream->flow, checked(stream, fd));
+        fetch_add(&sock_rebuilds, 1);
+    } else if (sock->promoted || sock->lent) {
         fd = checked(stream, fd);
         stream->quick = sock->send.started = false;
         result = stream->flow->path->retreat(stream->flow, fd);

@@ -1,4 +1,4 @@
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 
 #include "base/real.h"
 #include "base/sys.h"
@@ -79,6 +79,11 @@ long stream_set_option(struct sock *sock, int fd, int level, int name, const voi
         sock_retreat(sock, fd, REASON_OPTION);
 
     sock_lock(sock, true);
+    while (unlikely(sock->frozen) && !stream->flow->path->honours(level, name)) {
+        sock_unlock(sock, true);
+        sock_retreat(sock, fd, REASON_OPTION);
+        sock_lock(sock, true);
+    }
     bool *shadow = shadow_of(stream, level, name);
     bool relimit = sock->send.started && limits_sending(level, name);
     if (shadow && value && size >= sizeof(int)) {
@@ -94,9 +99,23 @@ long stream_set_option(struct sock *sock, int fd, int level, int name, const voi
         result = sys_from_libc(real(setsockopt)(fd, level, name, value, size));
         if (relimit)
             stream->flow->path->start_send(stream->flow, fd);
+        if (unlikely(sock->frozen) && !result)
+            stream->flow->path->set_option(stream->flow, fd, level, name);
     }
     sock_unlock(sock, true);
     return result;
+}
+
+static void add_earlier_totals(const struct stats_tcp *tcp, void *value, size_t size)
+{
+    struct tcp_info info = {0};
+
+    size = min_u64(size, sizeof info);
+    memcpy(&info, value, size);
+    info.tcpi_total_retrans += (uint32_t)tcp->earlier.retransmissions;
+    info.tcpi_bytes_received += tcp->earlier.received;
+    info.tcpi_bytes_acked += tcp->earlier.delivered;
+    memcpy(value, &info, size);
 }
 
 long stream_get_option(struct sock *sock, int fd, int level, int name, void *value, socklen_t *size)
@@ -104,13 +123,20 @@ long stream_get_option(struct sock *sock, int fd, int level, int name, void *val
     struct stream *stream = stream_of(sock);
     bool is_error = level == SOL_SOCKET && name == SO_ERROR;
 
-    if (!is_error && (level != IPPROTO_TCP || (name != TCP_NODELAY && name != TCP_CORK)))
+    if (is_error && sock->frozen)
+        wire_stream_settle();
+    if (!is_error && !sock_may_freeze() &&
+        (level != IPPROTO_TCP || (name != TCP_NODELAY && name != TCP_CORK)))
         return sys_from_libc(real(getsockopt)(fd, level, name, value, size));
 
     sock_lock(sock, true);
-    if (is_error && sock->send.started && !stream->cork)
+    if (is_error && sock->send.started && !stream->cork && !sock->frozen)
         stream->flow->path->push(stream->flow, fd);
     long result = sys_from_libc(real(getsockopt)(fd, level, name, value, size));
+    if (unlikely(sock->frozen) && !result)
+        stream->flow->path->amend_option(stream->flow, level, name, value, *size);
+    if (sock->stats.tcp.rtt_ns && !result && level == IPPROTO_TCP && name == TCP_INFO)
+        add_earlier_totals(&sock->stats.tcp, value, *size);
     bool *shadow = shadow_of(stream, level, name);
     if (!result && (shadow || (is_error && stream_has_error(stream)))) {
         int ours = shadow ? *shadow : stream_take_error(stream, fd);

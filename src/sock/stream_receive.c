@@ -200,7 +200,7 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
                 step = STEP_EMPTY;
         } else if (unlikely(view.state == VIEW_BUSY)) {
             step = STEP_BUSY;
-        } else if (view.state == VIEW_QUIET && !io->ask_kernel) {
+        } else if (view.state == VIEW_QUIET && (!io->ask_kernel || sock->frozen)) {
             step = STEP_EMPTY;
         } else {
             step = read_newer_bytes(sock, io, view.state);

@@ -54,6 +54,8 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
     }
     if (unlikely(stream_has_error(stream))) {
         result = io->done ? 0 : -stream_take_error(stream, io->fd);
+    } else if (unlikely(sock->frozen)) {
+        result = 0; /* only an empty send gets here */
     } else {
         stream->quick = stream->firewall_due = false;
         if (stream->shadowed && stream->cork && io->call != IO_TRANSFER) {
@@ -133,6 +135,8 @@ enum io_status stream_send(struct sock *sock, struct io *io)
 
     if (unlikely(io->flags & MSG_OOB))
         sock_pin(sock, io->fd, REASON_CALL);
+    if (unlikely(!io->size) && sock->frozen)
+        wire_stream_settle();
 
     sock_lock(sock, true);
     if (unlikely(table_get(io->fd) != &sock->file)) {

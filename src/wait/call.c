@@ -8,6 +8,9 @@
 #define FULL_PAUSE (3 * MICROSECOND)
 
 #define BUSY_SPIN (20 * MICROSECOND)
+/* A close on another thread waits for a call on a lent socket to move into the kernel. */
+#define LENT_TURN (100 * MILLISECOND)
+
 #define BUSY_WAIT (200 * MILLISECOND)
 #define ASK_PERIOD (50 * MICROSECOND)
 
@@ -100,8 +103,17 @@ static enum io_status await_peer(struct sock *sock, struct io *io)
 static enum io_status poll_for(struct sock *sock, struct io *io, uint64_t *time_left)
 {
     struct pollfd entry = {io->fd, io->sending ? POLLOUT : POLLIN, 0};
-    long result = *time_left ? wait_poll(&entry, 1, time_left, NULL) : 0;
+    uint64_t turn = sock->lent ? min_u64(*time_left, LENT_TURN) : *time_left;
+    uint64_t rest = *time_left - turn;
 
+    if (!sock->lent)
+        store_relaxed(&self.record->spinning_on, NULL);
+    long result = turn ? wait_poll(&entry, 1, &turn, NULL) : 0;
+    *time_left = *time_left == FOREVER ? FOREVER : rest + turn;
+    if (!result && rest) {
+        io->may_sleep = true;
+        return try_io(sock, io);
+    }
     if (!result || (result == -EINTR && is_interrupted(sock, io)))
         return give_up(sock, io, result ?: -EAGAIN);
     return try_io(sock, io);
@@ -122,7 +134,6 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
         if (status == IO_BUSY) {
             status = await_peer(sock, io);
         } else if (status == IO_POLL) {
-            store_relaxed(&me->spinning_on, NULL);
             time_left = polled ? time_left : timeout_of(io);
             polled = true;
             status = poll_for(sock, io, &time_left);

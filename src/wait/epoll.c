@@ -305,6 +305,9 @@ long wait_epoll(const struct epoll_call *call)
     if (!set || call->most <= 0 || (!timeout && !load_relaxed(&set->indexed)))
         return kernel_wait(call, 0, timeout);
 
+    if (sock_may_freeze())
+        wire_stream_settle();
+
     struct round round = {.set = set, .call = call};
     struct spin spin = spin_new();
     bool plugged = load_relaxed(&set->plugged), gone = false;

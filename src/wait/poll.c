@@ -37,7 +37,8 @@ static __thread struct {
 
 bool wait_is_needed(void)
 {
-    return load_relaxed(&sock_promoted_count) || (load_relaxed(&set_count) && !process.sandboxed);
+    return load_relaxed(&sock_promoted_count) ||
+           ((load_relaxed(&set_count) || (sock_may_freeze() && table_end)) && !process.sandboxed);
 }
 
 long poll_kernel(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
@@ -214,7 +215,12 @@ static long wait_on(struct poll *poll, uint64_t *time_left)
     return result < 0 ? result : merge(poll, result);
 }
 
-long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask)
+static bool is_member(const struct sock *sock)
+{
+    return sock->promoted || sock->frozen;
+}
+
+static long poll_all(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask)
 {
     size_t room = min_u64(count, TABLE_SIZE), size = room * sizeof(struct member);
     struct poll poll = {.fds = fds, .count = count, .mask = mask};
@@ -231,13 +237,13 @@ long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset
         fds[i].revents = 0;
         if (file && file->kind == FILE_SET)
             table_hand_over(fds[i].fd, REASON_EPOLL);
-        else if (file && container_of(file, struct sock, file)->promoted)
+        else if (file && is_member(container_of(file, struct sock, file)))
             sock = sock_use(fds[i].fd);
-        if (!sock || !sock->promoted)
+        if (!sock || !is_member(sock))
             continue;
         if (!poll.members && !(poll.end = poll.members = pages_get(size)))
             return -ENOMEM;
-        poll.own_output |= sock->own_output;
+        poll.own_output |= sock->own_output | sock->frozen;
         *poll.end++ = (struct member){.sock = sock, .serial = sock->serial, .index = (uint32_t)i};
     }
     if (poll.end == poll.members) {
@@ -254,4 +260,48 @@ long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset
     if (!on_stack)
         pages_put(poll.members, size);
     return result;
+}
+
+/* A socket must not be frozen under a poll that does not know of it. */
+static void note_poller(const struct pollfd *fds, nfds_t count, struct thread *me)
+{
+    for (size_t i = 0; i < min_u64(count, TABLE_SIZE); i++) {
+        struct sock *sock = sock_find(fds[i].fd);
+        if (sock && (fds[i].events & ~OUTPUT_EVENTS))
+            store_relaxed(&sock->poller, me);
+    }
+    store_fenced(&me->polling, true);
+}
+
+static bool any_looks_closed(const struct pollfd *fds, nfds_t count)
+{
+    for (nfds_t i = 0; i < count; i++)
+        if (fds[i].revents & (POLLHUP | POLLERR))
+            return true;
+    return false;
+}
+
+static NOINLINE long poll_beside_frozen(struct pollfd *fds, nfds_t count, uint64_t *timeout,
+                                        const sigset_t *mask)
+{
+    struct thread *me = thread_record();
+
+    for (;;) {
+        wire_stream_settle();
+        uint32_t rebuilds = load_acquire(&sock_rebuilds) & ~1u;
+        note_poller(fds, count, me);
+        long result = poll_all(fds, count, timeout, mask);
+        store_release(&me->polling, false);
+        if (result <= 0 || load_acquire(&sock_rebuilds) == rebuilds ||
+            !any_looks_closed(fds, count))
+            return result;
+        /* It may have met a rebuild: wait for that to end, and ask again. */
+        lock_take(&table_lock);
+        lock_release(&table_lock);
+    }
+}
+
+long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask)
+{
+    return (sock_may_freeze() ? poll_beside_frozen : poll_all)(fds, count, timeout, mask);
 }

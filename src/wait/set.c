@@ -27,6 +27,8 @@ static void after_change(struct watcher *watcher)
     struct watch *watch = watch_of(watcher);
 
     watch_plug(watch);
+    if (watch->wanted.present && !watch->real.present)
+        watch_sync(watch);
     if (watch->plugged)
         watch_wake_sleeper(watch);
     set_unlock(watch->set);
@@ -54,6 +56,18 @@ static void drop(struct watcher *watcher)
 
     if (!watch->sock->file.descriptors || !watch->wanted.fired || !watch->indexed)
         remove_watch(watch);
+}
+
+/* An entry that may have fired unknown to us would be armed again on its return. */
+static void hide(struct watcher *watcher)
+{
+    struct watch *watch = watch_of(watcher);
+
+    if (watch->real.present &&
+        (!(watch->wanted.events & EPOLLONESHOT) || (watch->indexed && !watch->unsure))) {
+        sys(epoll_ctl, watch->set->fd, EPOLL_CTL_DEL, watcher->fd, NULL);
+        watch->real.present = false;
+    }
 }
 
 static void evict(struct watcher *watcher)
@@ -301,7 +315,7 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {
-        *watch = (struct watch){.watcher = {before_change, after_change, drop, evict, fd},
+        *watch = (struct watch){.watcher = {before_change, after_change, drop, evict, hide, fd},
                                 .set = set,
                                 .sock = sock,
                                 .serial = sock->serial};

@@ -4,6 +4,7 @@
 
 #include "base/sys.h"
 #include "path/wire/state.h"
+#include "path/wire/stream.h"
 
 struct wire wire;
 struct lock wire_lock;
@@ -78,6 +79,7 @@ static void start_afresh(void)
     memset(&wire, 0, sizeof wire);
     wire_lock = link_lock = (struct lock){0};
     wire_forget_bell();
+    wire_stream_after_fork();
 }
 
 static enum reason meet_keeper(void)

@@ -67,6 +67,9 @@ struct wire_shared {
     struct wire_slot slots[WIRE_SLOTS];
 };
 
+/* A membership report moves the generation on by this much, which connections overlook. */
+#define WIRE_REPORT_STEP 0x10000U
+
 #define WIRE_OWNER_DIED 0x40000000
 
 /* What names a tap. */

@@ -41,6 +41,12 @@ void recovery_arm(struct tcp *tcp, uint64_t now)
 static void take_rtt(struct tcp *tcp, uint64_t rtt)
 {
     struct tcp_recovery *recovery = &tcp->recovery;
+
+    if (unlikely(recovery->guessed)) {
+        recovery->guessed = false;
+        recovery->srtt = recovery->min_rtt = rtt;
+        recovery->rtt_variance = rtt / 2;
+    }
     uint64_t error = max_u64(rtt, recovery->srtt) - min_u64(rtt, recovery->srtt);
 
     recovery->rtt_variance = (3 * recovery->rtt_variance + error) / 4;

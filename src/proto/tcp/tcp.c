@@ -3,6 +3,7 @@
 
 /* Positions start here, so that none that a segment can name is zero or wraps. */
 #define FIRST_LAP (UINT64_C(1) << 33)
+#define RTT_GUESS (100 * MILLISECOND)
 #define CHALLENGE_INTERVAL (500 * MILLISECOND)
 #define STAMP_LIFETIME (SECOND * 24 * 24 * 3600)
 
@@ -27,7 +28,8 @@ void tcp_init(struct tcp *tcp, const struct tcp_start *start, uint64_t now)
     /* The other stack may have owed an ACK. */
     receive_hurry(tcp);
 
-    tcp->recovery.srtt = tcp->recovery.min_rtt = max_u64(start->srtt, 1);
+    tcp->recovery.guessed = !start->srtt;
+    tcp->recovery.srtt = tcp->recovery.min_rtt = start->srtt ?: RTT_GUESS;
     tcp->recovery.rtt_variance = start->rtt_variance;
     tcp->recovery.reorder_steps = 1;
     tcp->cubic.window = (uint32_t)max_u64(start->congestion_window, start->terms.mss);

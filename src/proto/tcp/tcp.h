@@ -102,6 +102,7 @@ struct tcp_sender {
 
 struct tcp_recovery {
     uint64_t srtt, rtt_variance, min_rtt;
+    bool guessed; /* there has been no sample yet */
     uint64_t end; /* recovery lasts until this is acknowledged; 0 outside it */
     bool after_timeout;
 
@@ -175,7 +176,7 @@ struct tcp_start {
     uint32_t queued, sent, unread;    /* bytes at the start of each buffer; `sent` of `queued` */
     uint32_t send_window, receive_window;
     uint32_t congestion_window, threshold; /* bytes */
-    uint64_t srtt, rtt_variance;
+    uint64_t srtt, rtt_variance;           /* 0 if unknown */
 };
 
 /* One segment, or with more than `mss` bytes a burst for the device to cut up. */
