@@ -1,6 +1,7 @@
 /* What the kernel knows of a real TCP socket: how far each direction has come. */
 #pragma once
 
+#include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
@@ -24,10 +25,27 @@ static inline bool tcp_info_of(int fd, struct tcp_info *info)
     return sys_get_option(fd, IPPROTO_TCP, TCP_INFO, info, sizeof *info);
 }
 
-/* How many bytes have been given to the kernel, by anyone. */
+/* How many bytes have been given to the kernel, by anyone; but each segment that a firewall or a
+ * full queue refused on the way out counts again. */
 static inline uint64_t kernel_sent_by(const struct tcp_info *info)
 {
     return info->tcpi_bytes_sent - info->tcpi_bytes_retrans + info->tcpi_notsent_bytes;
+}
+
+/* The exact count, which takes three calls; `info` is from the last. A connecting end's SYN was
+ * acknowledged as a byte. */
+static inline uint64_t kernel_sent_exactly(int fd, bool accepted, struct tcp_info *info)
+{
+    struct tcp_info before;
+    int queued = 0;
+
+    for (int i = 0; i < POSITION_TRIES; i++) {
+        tcp_info_of(fd, &before);
+        sys(ioctl, fd, SIOCOUTQ, &queued);
+        if (!tcp_info_of(fd, info) || before.tcpi_bytes_acked == info->tcpi_bytes_acked)
+            break;
+    }
+    return info->tcpi_bytes_acked + (uint64_t)queued - !accepted;
 }
 
 /* How many bytes have been read from the kernel, by anyone. It fails once the peer's FIN has come,

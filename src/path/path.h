@@ -90,6 +90,7 @@ struct flow {
     const struct stream_path *path;
     uint8_t state;  /* enum flow_state; stored with release by whichever thread finds the peer */
     uint8_t reason; /* enum reason; in an open flow, a request to retreat */
+    bool stalled;   /* a VIEW_BUSY outlasted our patience: say VIEW_SAFE until bytes come */
     int error;      /* the socket's one-shot error, if a call of the path's consumed it */
     uint64_t written_back;
     uint32_t unread, capacity; /* for the statistics; `due` keeps them fresh */
@@ -102,6 +103,7 @@ struct stream_ends {
     struct address local, peer;
     uint64_t cookie;
     const struct opening *opening; /* if the settings allow rdma; it grows with the traffic */
+    bool accepted;
 };
 
 enum send_result {

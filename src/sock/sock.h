@@ -37,6 +37,7 @@ struct sock {
     struct file file;
     const struct sock_ops *ops;
     struct watcher *watcher;
+    uint64_t patient_at;      /* when its waits for a busy peer will have been paid off */
     uint32_t heat, threshold; /* messages since it became cold, and how many make it hot */
     uint32_t sleepers;        /* threads that armed it; under the receiving lock */
     uint8_t pinned;           /* enum reason: why it never leaves the kernel again */
@@ -56,7 +57,7 @@ struct sock {
     struct shortfall shortfall;
 
     /* For the kind's own use; zero in a new socket. */
-    _Alignas(8) char state[80];
+    _Alignas(8) char state[96];
 
     /* These outlive the socket, since a thread with a stale pointer may still use them. */
     struct side send, receive;
@@ -204,6 +205,11 @@ static ALWAYS_INLINE bool sock_call_kernel(struct sock *sock, struct io *io, lon
     side->in_kernel--;
     return true;
 }
+
+/* How long a call that must not block may wait for a busy peer, and the account of such a wait. A
+ * peer that is stopped or hostile soon gets little of the thread's time. */
+uint64_t sock_patience(const struct sock *sock, uint64_t now);
+void sock_waited(struct sock *sock, uint64_t start);
 
 /* Under the side's lock: counts a finished call. */
 static ALWAYS_INLINE void sock_count(struct sock *sock, const struct io *io)

@@ -32,7 +32,8 @@ static int checked(const struct stream *stream, int fd)
 static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
 {
     struct stream *stream = stream_of(sock);
-    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie, NULL};
+    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie, NULL,
+                               sock->accepted};
 
     if (stream->untried & 1u << SHUNT_PATH_RDMA && !(ends.opening = stream_opening(stream)))
         return REASON_RESOURCES;

@@ -13,6 +13,7 @@ struct stream {
     uint64_t firewall_at;  /* when the kernel was last given a message to judge */
     uint64_t asked_at;     /* when a read last asked the kernel */
     uint64_t written_back; /* the part of the flow's that the statistics have */
+    const void *mid_call;  /* the thread whose send is partly on the path */
     int error;             /* a one-shot error that a past flow consumed */
     unsigned untried;      /* paths, a bit each */
     bool quick;            /* stream_send_quick() may be used; each tick clears it */

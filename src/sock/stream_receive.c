@@ -9,7 +9,9 @@
 /* A program that spins on empty reads hears this soon of what a path cannot know. */
 #define ASK_PERIOD (100 * MICROSECOND)
 
-#define UNREAD_WAIT (100 * MILLISECOND)
+/* A peer can make any step fail, so no loop under the lock goes on for long. */
+#define MOST_STEPS 256
+#define MOST_ROUNDS 4
 
 enum step {
     STEP_AGAIN,
@@ -56,6 +58,8 @@ static enum step after_kernel_read(struct sock *sock, struct io *io, long result
     if (result > 0) {
         if (flow && !(io->flags & MSG_PEEK))
             flow->path->read_kernel(flow, io->fd, result);
+        if (flow)
+            flow->stalled = false;
         io_advance(io, (size_t)result);
         return STEP_AGAIN;
     }
@@ -185,9 +189,11 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
     bool peeking = io->flags & MSG_PEEK;
     enum step step = STEP_AGAIN;
 
-    while (step == STEP_AGAIN) {
+    for (int steps = 0; step == STEP_AGAIN; steps++) {
         struct stream_view view;
 
+        if (unlikely(steps == MOST_STEPS))
+            return STEP_BUSY;
         flow_call(flow, peek, &view);
         if (unlikely(view.in_kernel)) {
             struct stream_view copy = view;
@@ -261,6 +267,8 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
 
     /* Bytes that are being written back had arrived, so a read must not stop short of them. */
     bool blocking = sock_may_block(sock, io) && (!io->done || (io->flags & MSG_WAITALL));
+    if (!blocking && step == STEP_BUSY && io->may_sleep)
+        stream_of(sock)->flow->stalled = true;
     if (io->done && !blocking && (step == STEP_EMPTY || io->may_sleep))
         return finish(io, 0);
     if (blocking && io->may_sleep)
@@ -305,9 +313,12 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
     io->checked = true;
     /* Otherwise the kernel gets the whole call, and fills in the message. */
     bool in_parts = sock->promoted || io->done;
+    int rounds = 0;
     do
         step = receive_once(sock, io, &status);
-    while (unlikely(step == STEP_AGAIN));
+    while (unlikely(step == STEP_AGAIN) && ++rounds < MOST_ROUNDS);
+    if (unlikely(step == STEP_AGAIN))
+        status = IO_WAIT;
     if (step == STEP_DONE)
         stream_count(sock, io);
     sock_unlock(sock, false);
@@ -331,7 +342,7 @@ void stream_end_cold_read(struct sock *sock, struct io *io)
 long stream_unread(struct sock *sock, int fd)
 {
     struct stream_view before, after;
-    uint64_t deadline = 0;
+    uint64_t start = 0;
 
     for (;;) {
         int held = 0;
@@ -351,12 +362,15 @@ long stream_unread(struct sock *sock, int fd)
         sock_unlock(sock, false);
 
         bool steady = before.position == after.position && after.state != VIEW_BUSY;
-        if (!steady && !deadline)
-            deadline = clock_now() + UNREAD_WAIT;
-        if (result < 0 || steady || clock_now() > deadline)
-            return result < 0
-                       ? result
-                       : held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
-        sys(sched_yield);
+        if (!steady && !result) {
+            start = start ?: clock_now();
+            if (clock_now() - start < sock_patience(sock, start)) {
+                sys(sched_yield);
+                continue;
+            }
+        }
+        if (start)
+            sock_waited(sock, start);
+        return result ?: held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
     }
 }

@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 
 #include "base/settings.h"
 #include "base/sys.h"
@@ -128,8 +129,21 @@ static NOINLINE enum io_status leave_path(struct sock *sock, struct io *io, enum
     return sock_may_block(sock, io) ? IO_POLL : io_finish(io, -EAGAIN);
 }
 
+/* The kernel lets another thread's bytes into the middle of a send only when it is full. */
+static NOINLINE bool must_wait_its_turn(struct stream *stream, const struct io *io)
+{
+    struct pollfd room = {io->fd, POLLOUT, 0};
+
+    if (stream->mid_call != &self && !io->may_sleep &&
+        sys(ppoll, &room, 1, &(struct timespec){0}) == 1)
+        return true;
+    stream->mid_call = NULL;
+    return false;
+}
+
 enum io_status stream_send(struct sock *sock, struct io *io)
 {
+    struct stream *stream = stream_of(sock);
     enum send_result result = SEND_KERNEL;
     enum io_status status;
 
@@ -143,6 +157,10 @@ enum io_status stream_send(struct sock *sock, struct io *io)
         sock_unlock(sock, true);
         return io_finish(io, io->done ? 0 : io_kernel(io));
     }
+    if (unlikely(stream->mid_call) && must_wait_its_turn(stream, io)) {
+        sock_unlock(sock, true);
+        return IO_BUSY;
+    }
     if ((sock->send.started || (sock->promoted && stream_start(sock, io->fd, true))) &&
         !needs_kernel(sock, io))
         result = send_by_path(sock, io);
@@ -154,12 +172,18 @@ enum io_status stream_send(struct sock *sock, struct io *io)
     }
 
     bool open = true;
+    if (result != SEND_DONE && io->done) {
+        stream->mid_call = &self;
+        stream->quick = false;
+    }
     if (result == SEND_DONE)
         status = io_finish(io, 0);
     else if (result == SEND_FULL && !io->may_sleep)
         status = IO_WAIT;
     else
         open = send_by_kernel(sock, io, &status);
+    if (open && status != IO_WAIT && stream->mid_call == &self)
+        stream->mid_call = NULL;
     if (open && status == IO_DONE)
         stream_count(sock, io);
     sock_unlock(sock, true);

@@ -11,7 +11,6 @@
 /* A close on another thread waits for a call on a lent socket to move into the kernel. */
 #define LENT_TURN (100 * MILLISECOND)
 
-#define BUSY_WAIT (200 * MILLISECOND)
 #define ASK_PERIOD (50 * MICROSECOND)
 
 /* A spin this long would show beside a socket's timeout. */
@@ -89,14 +88,15 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
 static enum io_status await_peer(struct sock *sock, struct io *io)
 {
     enum io_status status = IO_BUSY;
+    uint64_t start = clock_now(), patience = sock_patience(sock, start);
 
-    for (uint64_t start = clock_now(), waited = 0; status == IO_BUSY;
-         waited = clock_now() - start) {
+    for (uint64_t waited = 0; status == IO_BUSY; waited = clock_now() - start) {
         if (waited > BUSY_SPIN)
             sys_sleep(waited / 4);
-        io->may_sleep = waited > BUSY_WAIT;
+        io->may_sleep = waited > patience;
         status = try_io(sock, io);
     }
+    sock_waited(sock, start);
     return status;
 }
 
@@ -140,7 +140,8 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status)
             spin = spin_new();
         } else if ((status = spin_on(sock, io, &spin)) != IO_WAIT || io->done != done) {
             continue;
-        } else if (spin_interrupted(&spin)) {
+        } else if (spin_interrupted(&spin) && !io->sending) {
+            /* A send is not interrupted yet, since the kernel may have room for all of it. */
             if (is_interrupted(sock, io))
                 status = give_up(sock, io, -EINTR);
             spin = spin_new();

@@ -107,7 +107,7 @@ static void scribble(int fd, unsigned seed)
         if (rand_r(&seed) % 8 == 0)
             send(fd, &(uint8_t){SCRIBBLE}, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
         for (uint64_t end = clock_now() + gap_us * MICROSECOND; clock_now() < end;)
-            sched_yield();
+            cpu_relax();
     }
     shutdown(fd, SHUT_WR);
     meet();
@@ -161,7 +161,8 @@ static void endure(int fd, unsigned seed)
     meet();
     for (int turn = 0; turn < 60; turn++) {
         use_once(fd, set, &seed);
-        sched_yield();
+        if (turn % 4 == 0)
+            usleep(1);
     }
     meet();
     /* The mock has stopped and ended its stream, so blocking reads must come to an end. */
@@ -209,4 +210,59 @@ TEST_ENDS(impossible_position_is_a_connection_error)
     meet();
     CHECK_ERRNO(recv(fd, &(char){0}, 1, 0), ECONNRESET);
     await_reason(fd, "peer-broke");
+}
+
+static void hold_a_claim(struct lane *lane)
+{
+    store_release(&lane->tail, 1);
+    store_release(&lane->head, LANE_CLAIM);
+}
+
+static void renew_claims(struct lane *lane)
+{
+    hold_a_claim(lane);
+    sleep_ms(150);
+    store_release(&lane->head, 1);
+    sleep_ms(5);
+}
+
+/* The reader's copy is refused each time, since the head has moved. */
+static void shake_the_head(struct lane *lane)
+{
+    store_release(&lane->tail, LANE_SMALL);
+    for (uint64_t head = 0; head < 100000; head++)
+        store_release(&lane->head, head % 1000);
+}
+
+static const struct {
+    const char *name;
+    void (*stall)(struct lane *lane);
+} stalls[] = {{"held_claim", hold_a_claim},
+              {"renewed_claims", renew_claims},
+              {"moving_head", shake_the_head}};
+
+/* An event loop has other clients to serve. Were each of these calls to wait for the peer, as one
+ * does for an honest write-back, the case would run out of time. */
+TEST_ENDS_EACH(stalling_peer_does_not_hold_up_calls_that_must_not_block, stalls)
+{
+    int fd = ends_connect();
+    if (is_client()) {
+        struct shared shared = meet_honestly(fd);
+        meet();
+        row->stall(shared.lanes);
+        meet();
+        while (!poll_one(fd, POLLRDHUP, 0))
+            row->stall(shared.lanes);
+        return;
+    }
+    CHECK_EQ(shunt_promote(fd, PATIENCE_MS), 0);
+    meet();
+    meet();
+    for (int turn = 0; turn < 1000; turn++) {
+        receive_scribbles(fd, MSG_DONTWAIT);
+        OK(ioctl(fd, FIONREAD, &(int){0}));
+        usleep(100);
+    }
+    if (row->stall == hold_a_claim)
+        CHECK_EQ(poll_one(fd, POLLIN, 0), 0);
 }

@@ -202,3 +202,9 @@ void limit(int resource, rlim_t value)
     if (setrlimit(resource, &now) != 0)
         skip("needs a higher resource limit than this user may set");
 }
+
+void pause_busily(uint64_t ns)
+{
+    for (uint64_t until = clock_now() + ns; clock_now() < until;)
+        cpu_relax();
+}

@@ -76,6 +76,7 @@ void on_signal(int number, void (*handler)(int), int flags);
 void count_signal(int number);
 extern volatile sig_atomic_t signals_seen;
 
+void pause_busily(uint64_t ns);
 int count_entries(const char *folder);
 /* A figure from a "Name: value" file such as /proc/self/status. */
 long proc_figure(const char *path, const char *name);

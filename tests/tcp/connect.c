@@ -202,23 +202,62 @@ static bool passes_a_byte(struct pair pair, uint64_t *offset)
     return true;
 }
 
-static void drop_everything(void)
+static void drop_everything(const char *hook)
 {
-    shell("nft 'add table inet t; add chain inet t c { type filter hook input priority 0; };"
-          "add rule inet t c meta l4proto tcp drop'");
+    shell("nft 'add table inet t; add chain inet t c { type filter hook %s priority 0; };"
+          "add rule inet t c meta l4proto tcp drop'",
+          hook);
 }
 
 TEST(firewall_rule_added_later_takes_hold)
 {
     struct pair pair = promoted_pair();
     uint64_t offset = 0;
-    drop_everything();
+    drop_everything("input");
     WAIT_UNTIL(!passes_a_byte(pair, &offset));
     send_pattern(pair.client, offset + 1, 10);
     CHECK_EQ(poll_one(pair.server, POLLIN, QUIET_MS), 0);
     shell("nft flush ruleset");
     recv_pattern(pair.server, offset, 11);
     prove_fast(pair.client, pair.server);
+}
+
+static const struct {
+    const char *name;
+} hooks[] = {{"input"}, {"output"}};
+
+/* The kernel counts a segment that its own firewall refuses as sent, and again when it is sent. */
+TEST_EACH(promotion_follows_a_loss_at, hooks)
+{
+    struct pair pair = tcp_pair();
+    drop_everything(row->name);
+    send_pattern(pair.client, 0, 1);
+    send_pattern(pair.server, 0, 100);
+    shell("nft flush ruleset");
+    recv_pattern(pair.server, 0, 1);
+    recv_pattern(pair.client, 0, 100);
+    promote_pair(pair.client, pair.server);
+}
+
+static const struct {
+    const char *name, *setting;
+} fast_opens[] = {{"accepted", "0x607"}, {"refused", "0x5"}};
+
+TEST_EACH(promotion_follows_data_in_the_syn, fast_opens)
+{
+    shell("echo $((%s)) > /proc/sys/net/ipv4/tcp_fastopen", row->setting);
+    int listener = tcp_listen("127.0.0.1", 5000), client = OK(socket(AF_INET, SOCK_STREAM, 0));
+    struct endpoint to = endpoint("127.0.0.1", 5000);
+    char data[100];
+    pattern_fill(data, 0, sizeof data);
+    CHECK_EQ(sendto(client, data, sizeof data, MSG_FASTOPEN, &to.any, to.size), sizeof data);
+    int server = OK(accept(listener, NULL, NULL));
+    shunt_promote(client, 0);
+    promote(server);
+    promote(client);
+    send_pattern(client, 100, 100);
+    recv_pattern(server, 0, 200);
+    prove_fast(client, server);
 }
 
 TEST(keepalive_failure_is_a_timeout)
@@ -233,7 +272,7 @@ TEST(keepalive_failure_is_a_timeout)
         OK(ioctl(pair.server, TIOCOUTQ, &queued));
         queued == 0;
     }));
-    drop_everything();
+    drop_everything("input");
     CHECK_ERRNO(wait_in_recv(pair.server), ETIMEDOUT);
 }
 

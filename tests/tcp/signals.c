@@ -100,6 +100,19 @@ TEST(signal_makes_a_large_send_return_its_count)
     recv_end_of_stream(pair.server);
 }
 
+TEST(signal_leaves_alone_a_send_that_fits_the_buffer)
+{
+    static char buffer[1 << 20];
+    on_signal(SIGALRM, count_signal, 0);
+    for (size_t size = 100000; size <= sizeof buffer; size *= 3) {
+        struct pair pair = promoted_pair();
+        send_unread(pair.client, 0, 10);
+        ualarm(100, 100);
+        CHECK_EQ(write(pair.client, buffer, size), size);
+        ualarm(0, 0);
+    }
+}
+
 static const sigset_t admit_all;
 
 static long masked_ppoll(int fd)

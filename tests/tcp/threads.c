@@ -89,6 +89,39 @@ TEST(threads_share_both_ends_and_each_byte_goes_to_one)
     CHECK_FAST_SENT(pair.client, 4);
 }
 
+#define RECORD 50000
+static int records_in_flight;
+
+/* So few are in flight that the kernel never has to wait for room in the middle of one. */
+static long send_records(int fd)
+{
+    char record[RECORD];
+    memset(record, (int)fetch_add(&next_sender, 1), sizeof record);
+    for (int i = 0; i < 200; i++) {
+        while (load_acquire(&records_in_flight) > 16)
+            sched_yield();
+        fetch_add(&records_in_flight, 1);
+        CHECK_EQ(write(fd, record, sizeof record), sizeof record);
+    }
+    return 0;
+}
+
+TEST(threads_writes_that_fit_the_buffer_are_not_interleaved)
+{
+    struct pair pair = promoted_pair();
+    struct call writers[3];
+    static char record[RECORD];
+    CHECK_GE(get_option(pair.client, SOL_SOCKET, SO_SNDBUF), 40 * RECORD);
+    for (size_t i = 0; i < COUNT_OF(writers); i++)
+        call_start(&writers[i], send_records, pair.client);
+    for (size_t i = 0; i < 200 * COUNT_OF(writers); i++) {
+        CHECK_EQ(recv(pair.server, record, RECORD, MSG_WAITALL), RECORD);
+        CHECK_EQ(memcmp(record, record + 1, RECORD - 1), 0);
+        fetch_sub(&records_in_flight, 1);
+    }
+    CHECK_FAST_SENT(pair.client, 1);
+}
+
 static long send_bytes(int fd)
 {
     for (uint64_t offset = 0; offset < 5000; offset++)

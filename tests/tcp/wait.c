@@ -158,12 +158,6 @@ TEST_EACH(a_pipe_is_noticed_during_an_endless_spin_in, mixed_waits)
     CHECK_EQ(call_finish(&waiter), POLLIN);
 }
 
-static void pause_busily(uint64_t ns)
-{
-    for (uint64_t until = clock_now() + ns; clock_now() < until;)
-        cpu_relax();
-}
-
 /* Replies come just before, at and just after the moment when the waiter turns to sleep. A lost
  * wake-up would be rescued by the write-back tick, so waits that long are counted too. */
 static void ping_pong_around_the_spin_limit(long (*wait)(int fd), uint64_t rounds)

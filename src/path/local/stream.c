@@ -50,6 +50,7 @@ static struct flow *local_open(int fd, const struct stream_ends *ends, const str
         return NULL;
     fetch_add(&stream_count, 1);
     stream->flow = *header;
+    stream->accepted = ends->accepted;
     if (local_offer_open(stream, ends))
         return &stream->flow;
     stream->offer = NULL;

@@ -20,6 +20,7 @@ struct sender {
     uint64_t limit; /* `tail` may reach this without another look at the reader */
     uint64_t size;
     uint64_t kernel_sent;
+    uint64_t overcount;   /* by how much kernel_sent_by() exceeds that */
     uint64_t most_unread; /* what a write-back is sure to fit in the real socket */
     uint32_t status;
     uint32_t streak;       /* sends since the kernel last carried one */
@@ -53,6 +54,7 @@ struct local_stream {
     struct flow flow;
     struct peer peer;
     struct lanes *lanes;
+    bool accepted;
     bool inherited; /* from before a fork: the lanes are another process's to close */
 
     OWN_LINE struct sender out;

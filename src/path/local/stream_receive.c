@@ -58,7 +58,7 @@ static NOINLINE enum view_state look_closely(struct local_stream *stream, struct
     }
     if (look->claimed) {
         look->unread = 0;
-        return dead ? VIEW_SAFE : VIEW_BUSY;
+        return dead || stream->flow.stalled ? VIEW_SAFE : VIEW_BUSY;
     }
     if (!look->unread && (dead || (look->status & LANE_CLOSED))) {
         /* The status is read after the tail, so the last bytes may have come in between. */

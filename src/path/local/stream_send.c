@@ -37,6 +37,15 @@ static void freeze(struct local_stream *stream, enum reason reason)
     local_stream_fail(stream, reason);
 }
 
+static NOINLINE uint64_t recount(struct local_stream *stream, int fd)
+{
+    struct tcp_info info;
+    uint64_t sent = kernel_sent_exactly(fd, stream->accepted, &info);
+
+    stream->out.overcount = kernel_sent_by(&info) - sent;
+    return sent;
+}
+
 /* The guard. Returns the connection's state, or freezes the lane and returns 0 if it cannot take
  * more or has taken bytes that we did not count. It leaves the one-shot error alone. */
 static int guard(struct local_stream *stream, int fd)
@@ -46,7 +55,8 @@ static int guard(struct local_stream *stream, int fd)
 
     if (is_tcp && info.tcpi_state != STATE_ESTABLISHED && info.tcpi_state != STATE_CLOSE_WAIT)
         freeze(stream, REASON_SHUTDOWN);
-    else if (!is_tcp || kernel_sent_by(&info) != stream->out.kernel_sent)
+    else if (!is_tcp || (kernel_sent_by(&info) - stream->out.overcount != stream->out.kernel_sent &&
+                         recount(stream, fd) != stream->out.kernel_sent))
         freeze(stream, REASON_UNSEEN);
     else
         return info.tcpi_state;
@@ -409,7 +419,6 @@ void local_start_send(struct flow *flow, int fd)
     struct local_stream *stream = local_stream_of(flow);
     struct sender *out = &stream->out;
     int mark = sys_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT);
-    struct tcp_info info;
 
     out->most_unread = (uint64_t)sys_option(fd, SOL_SOCKET, SO_SNDBUF) / 2;
     if (mark > 0)
@@ -420,8 +429,7 @@ void local_start_send(struct flow *flow, int fd)
 
     out->started = true;
     out->size = LANE_SMALL;
-    tcp_info_of(fd, &info);
-    out->kernel_sent = kernel_sent_by(&info);
+    out->kernel_sent = recount(stream, fd);
     if (guard(stream, fd))
         publish_kernel_sent(out);
 }
