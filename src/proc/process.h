@@ -37,6 +37,12 @@ static inline bool process_has_calls(void)
     return audit_verdict() == VERDICT_HAS_CALLS && settings.profile != PROFILE_LATENCY;
 }
 
+/* Whether it may yet turn out to. */
+static inline bool process_awaits_verdict(void)
+{
+    return audit_verdict() == VERDICT_PENDING && settings.profile != PROFILE_LATENCY;
+}
+
 /* Starts a detached thread with all signals blocked. */
 bool process_start_thread(void *(*run)(void *), void *argument);
 

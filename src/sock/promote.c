@@ -199,7 +199,8 @@ static bool await_path(struct sock *sock, int fd, uint64_t wait_ns, bool patient
 
         if (hot && sock->ops->start(sock, fd))
             return true;
-        if (!hot || now - start >= wait_ns || (!patient && sock->stats.reason != REASON_MEETING))
+        bool coming = patient || sock->promoted || sock->stats.reason == REASON_MEETING;
+        if (!hot || now - start >= wait_ns || !coming)
             return false;
         sys_sleep(20 * MICROSECOND + (now - start) / 8);
     }

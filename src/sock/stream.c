@@ -115,7 +115,8 @@ bool stream_start(struct sock *sock, int fd, bool sending)
 
     if (side->started || !sock->promoted || sock->leaving || side->in_kernel)
         return side->started;
-    if (sending ? stream->send_stopped : process_has_calls())
+    /* A reader that we cannot see would never get a killed sender's last bytes from a path. */
+    if (sending ? stream->send_stopped : process_awaits_verdict() || process_has_calls())
         return false;
     (sending ? stream->flow->path->start_send : stream->flow->path->start_receive)(stream->flow,
                                                                                    fd);
@@ -146,6 +147,8 @@ void stream_warm(struct sock *sock, int fd, size_t bytes)
 
 static bool start(struct sock *sock, int fd)
 {
+    bool judged = !process_awaits_verdict();
+
     meet(sock, fd);
     for (int sending = 0; sending < 2; sending++) {
         sock_lock(sock, sending);
@@ -153,7 +156,7 @@ static bool start(struct sock *sock, int fd)
             stream_start(sock, fd, sending);
         sock_unlock(sock, sending);
     }
-    return sock->promoted && !sock->leaving;
+    return judged && sock->promoted && !sock->leaving;
 }
 
 /* The receiving side starts at the program's next read or wait: until then a thread may be in a

@@ -32,7 +32,7 @@ int main(int argc, char **argv)
     struct epoll_event event = {.events = EPOLLIN};
     OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    shunt_promote(fd, 1000);
+    shunt_promote(fd, fast_expected() ? PATIENCE_MS : 0);
     if (strcmp(way, "drain") == 0)
         return drain(fd);
     for (unsigned turn = 0;; turn++) {
