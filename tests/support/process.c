@@ -82,6 +82,13 @@ bool enter_user_namespace(int others)
 
 void enter_private_network(void)
 {
+    char current[64] = "";
+    const char *given = getenv("TEST_NETWORK");
+
+    /* A launcher has made one, and its keeper serves no other. */
+    if (given && readlink("/proc/self/ns/net", current, sizeof current - 1) > 0 &&
+        strcmp(given, current) == 0)
+        return;
     /* Soft-RoCE works only in the first namespace, which in a guest of the lab is private too. */
     if (getenv("LAB_GUEST") && getenv("SHUNT_KEEPER") &&
         access("/sys/class/infiniband/rxe0", F_OK) == 0)

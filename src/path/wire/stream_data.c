@@ -8,6 +8,7 @@
 #include "proc/service.h"
 
 #define HURRY_TICK MILLISECOND
+#define LOOKS_A_CLOCK 32
 #define SETTLE_WAIT (200 * MILLISECOND)
 
 /* Under wire_lock. */
@@ -55,6 +56,7 @@ static void output(struct wire_stream *stream, uint64_t now)
         [TCP_UNUSUAL] = REASON_SHUTDOWN, [TCP_STALLED] = REASON_SILENT, [TCP_IDLE] = REASON_COLD};
     struct tcp *tcp = &stream->connection->tcp;
 
+    stream->now = now;
     if (likely(stream->running))
         tcp_output(tcp, now, emit, stream);
     if (unlikely(tcp->verdict))
@@ -156,7 +158,9 @@ void wire_stream_advance(struct wire_stream *stream)
 {
     stream->called = true;
     wire_pump();
-    if (unlikely(clock_now() >= load_relaxed(&stream->deadline)))
+    /* A program that spins would spend most of its time on the exact clock. */
+    uint64_t now = ++stream->looks % LOOKS_A_CLOCK ? clock_coarse() : clock_now();
+    if (unlikely(now >= load_relaxed(&stream->deadline)))
         wire_stream_run(stream, false);
 }
 
@@ -187,7 +191,7 @@ static void deliver(struct wire_tap *tap, const struct wire_frame *frame)
     struct tcp *tcp = &stream->connection->tcp;
     lock_take(&stream->lock);
     if (likely(stream->running)) {
-        tcp_input(tcp, &segment, clock_now());
+        tcp_input(tcp, &segment, stream->now = clock_now());
         if (unlikely(tcp->verdict == TCP_UNUSUAL)) {
             stream->running = false;
             stream->ending = true;
@@ -210,7 +214,7 @@ static void flush(struct wire_tap *tap)
         stream->unattended = true;
         tcp_hasten_ack(&stream->connection->tcp);
     }
-    output(stream, clock_now());
+    output(stream, stream->now);
     if (unlikely(stream->unattended || needs_hurry(stream)))
         hurry(stream);
     lock_release(&stream->lock);
