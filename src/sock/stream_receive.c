@@ -156,18 +156,27 @@ static bool is_still_empty(struct flow *flow)
     return !span_bytes(&view) && view.state != VIEW_BUSY;
 }
 
+static ALWAYS_INLINE bool wants_more(struct sock *sock, const struct io *io)
+{
+    return !io->done || ((io->flags & MSG_WAITALL) && sock_may_block(sock, io));
+}
+
 /* The path has nothing, but the kernel may. */
 static NOINLINE enum step read_newer_bytes(struct sock *sock, struct io *io, enum view_state state)
 {
     size_t limit = io->size - io->done;
     long result = 1;
+    int held = 0;
 
+    /* A call that has its result leaves any error in the kernel, where a later poll will look. */
+    if (!wants_more(sock, io) && (sys(ioctl, io->fd, FIONREAD, &held) < 0 || !held))
+        return STEP_EMPTY;
     if (state == VIEW_LOOSE) {
         char byte;
-        int held = 0;
-        result = sys(recvfrom, io->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+        result = held ?: sys(recvfrom, io->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
         if (result > 0) {
-            sys(ioctl, io->fd, FIONREAD, &held);
+            if (!held)
+                sys(ioctl, io->fd, FIONREAD, &held);
             if (!is_still_empty(stream_of(sock)->flow))
                 return STEP_AGAIN;
             limit = min_u64(limit, max_u64((uint64_t)held, 1));
@@ -266,7 +275,7 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
         return step;
 
     /* Bytes that are being written back had arrived, so a read must not stop short of them. */
-    bool blocking = sock_may_block(sock, io) && (!io->done || (io->flags & MSG_WAITALL));
+    bool blocking = sock_may_block(sock, io) && wants_more(sock, io);
     if (!blocking && step == STEP_BUSY && io->may_sleep)
         stream_of(sock)->flow->stalled = true;
     if (io->done && !blocking && (step == STEP_EMPTY || io->may_sleep))
