@@ -107,6 +107,8 @@ static struct datagram_flow *open_flow(const struct datagram_socket *socket, int
     me->flow = (struct datagram_flow){.path = &wire_datagram_path, .reason = REASON_MEETING};
     me->socket = socket;
     me->tap.ops = &tap_ops;
+    if (process_is_clean() || audit_verdict() == VERDICT_PENDING)
+        wire_open(false);
     me->opened = clock_now();
     socket->notify(socket->owner);
     return &me->flow;
@@ -231,7 +233,7 @@ static enum datagram_look peek(struct datagram_flow *flow, struct datagram *data
     int32_t ahead = (int32_t)(me->passed - me->kernel_base - me->socket->kernel_reads);
     *datagram = (struct datagram){letter->data, &letter->route, letter->stamp, me->size,
                                   .after_kernel = !me->counting || ahead > 0};
-    if (me->socket->packet_info && address_is_ipv4(&letter->route.source) &&
+    if (me->socket->packet_info && !self.is_library && address_is_ipv4(&letter->route.source) &&
         address_is_multicast(&letter->route.destination)) {
         me->route = letter->route;
         me->route.specific.s_addr = reply_address(me, me->route.source.ip.s6_addr32[3]);
@@ -297,12 +299,7 @@ static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
     *again |= !flow->carries && now < me->opened + EAGER_FOR;
     if (!process_is_clean())
         return audit_verdict() != VERDICT_PENDING;
-    if (me->tap.slot)
-        return !flow->carries && uses_wire(me);
-
-    /* The slow part of the first claim, while the program can still use the socket. */
-    wire_open(false);
-    return true;
+    return !me->tap.slot || (!flow->carries && uses_wire(me));
 }
 
 static void finish(struct wire_datagrams *me, int fd)

@@ -128,7 +128,7 @@ static bool open_bells(void)
 enum reason wire_open(bool bells)
 {
     lock_take(&link_lock);
-    if (!wire.shared && !refusal) {
+    if (!wire.shared && !refusal && !self.is_library) {
         refusal = meet_keeper();
         if (refusal) {
             hidden_close(&wire.link);
@@ -138,7 +138,7 @@ enum reason wire_open(bool bells)
                 hidden_close(&wire.queues[--wire.queue_count].socket);
         }
     }
-    enum reason reason = refusal;
+    enum reason reason = wire.shared || refusal ? refusal : REASON_COLD;
     if (!reason && bells && !link_listed(&wire.bells[WIRE_BELLS - 1].descriptor.link) &&
         !open_bells())
         reason = REASON_RESOURCES;

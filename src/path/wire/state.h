@@ -56,7 +56,8 @@ extern struct wire {
 
 /* open.c */
 
-/* Meets the keeper if that is still to do. A stream needs `bells`. */
+/* Meets the keeper if that is still to do. A stream needs `bells`. Descriptors arrive at the lowest
+ * free numbers, which a program may count on, so only its own threads do this, inside a call. */
 enum reason wire_open(bool bells);
 
 /* Memory of a descriptor's that a fork child does not get, or NULL. */
