@@ -239,6 +239,8 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     flow->path->peek(flow, &view);
     if (!io->size && span_bytes(&view)) {
         step = finish(io, 0);
+    } else if (sock->frozen && !sock_may_block(sock, io)) {
+        step = finish(io, -EAGAIN);
     } else if (plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) {
         *status = IO_POLL;
         step = STEP_BUSY;

@@ -251,12 +251,19 @@ TEST_EACH(kill, scenes)
 
     int listener = tcp_listen("127.0.0.1", 0);
     unsigned fast_rounds = 0;
-    for (unsigned round = 0; round < ROUNDS; round++)
+    /* On the wire each victim has BPF programs loaded for it. */
+    bool on_wire = expected_path() == SHUNT_PATH_WIRE;
+    unsigned rounds = on_wire ? ROUNDS / 10 : ROUNDS;
+    for (unsigned round = 0; round < rounds; round++)
         fast_rounds += play(row, listener, round, shared);
     close(listener);
-    printf("%s: the fast path carried data in %u of %d rounds\n", row->name, fast_rounds, ROUNDS);
+    printf("%s: the fast path carried data in %u of %u rounds\n", row->name, fast_rounds, rounds);
     CHECK_EQ(fast_rounds > 0, fast_expected());
 
+    /* The wire's rings and its link to the keeper last as long as the process. */
+    CHECK_EQ(count_lines("/proc/self/maps", "shunt-tcp"), 0);
+    if (on_wire)
+        return;
     WAIT_UNTIL(count_files("/proc/self/task/*/fd/*") == descriptors);
     /* The library keeps one page of its own for as long as the process lives. */
     WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") <=

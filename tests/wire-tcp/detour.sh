@@ -7,7 +7,7 @@ PATH=$PATH:/usr/sbin:/sbin
 [[ ${TEST_NETWORK:-} ]] || TEST_NETWORK=new exec unshare --net "$0" "$@"
 [[ $TEST_NETWORK == new && $(ip -oneline link show up) == "" ]]
 
-sysctl -qw net.ipv4.conf.all.{route_localnet=1,accept_local=1} \
+sysctl -qw net.ipv4.conf.all.{route_localnet=1,accept_local=1} net.ipv4.tcp_congestion_control=reno \
     net.ipv6.conf.default.disable_ipv6=1
 ip -batch - >/dev/null <<END
 link set lo up
