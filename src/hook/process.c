@@ -155,6 +155,15 @@ void after_bare_fork(unsigned long flags, bool in_child)
     share_after_fork(in_child);
 }
 
+/* pthread_atfork() calls this. Ours must be the first, so that no other handler runs while we hold
+ * our locks; but another library's constructor may come before ours. */
+HOOK int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void),
+                           void *library)
+{
+    share_watch_forks();
+    return real(__register_atfork)(prepare, parent, child, library);
+}
+
 HOOK pid_t _Fork(void)
 {
     before_bare_fork(0);

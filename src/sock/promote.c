@@ -48,6 +48,13 @@ static void disown(struct sock *sock)
         compare_swap(&sock->file.share->pid, process.pid, 0);
 }
 
+static void strand(struct sock *sock)
+{
+    if (load_acquire(&sock->file.share->pid) == process.pid)
+        sock->file.share->stranded = sock->stats.kind == STATS_TCP;
+    disown(sock);
+}
+
 static uint32_t next_threshold(struct sock *sock, enum reason reason)
 {
     if (sock->pinned || reason == REASON_PEER_REMOTE || reason == REASON_PATHS ||
@@ -91,8 +98,8 @@ enum retreat_result sock_step_back(struct sock *sock, int fd, enum reason reason
     enum retreat_result result = sock->ops->retreat(sock, fd);
     if (result == RETREAT_DONE)
         sock_cool(sock, sock->leaving);
-    else if (result == RETREAT_STRANDED)
-        disown(sock);
+    else if (result == RETREAT_STRANDED && sock_is_shared(sock))
+        strand(sock);
     sock_change_end(sock);
     drop_watcher_if_pinned(sock);
     return result;

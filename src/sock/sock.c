@@ -112,6 +112,18 @@ static void await_owner(const struct share *share)
     }
 }
 
+static void abandon(struct sock *sock, int fd, bool surely)
+{
+    lock_take(&table_lock);
+    if (table_get(fd) == &sock->file &&
+        (sock->hot || (sock->file.share && sock->file.share->stranded))) {
+        sock_change_begin(sock);
+        sock->ops->abandon(sock, fd, surely);
+        sock_change_end(sock);
+    }
+    lock_release(&table_lock);
+}
+
 NOINLINE void sock_touch(struct sock *sock, int fd)
 {
     lock_take(&table_lock);
@@ -130,8 +142,11 @@ NOINLINE void sock_touch(struct sock *sock, int fd)
     if (share)
         await_owner(share);
     sock_retreat(sock, fd, REASON_SHARED);
-    if (sock->serial == serial)
-        store_release(&sock->file.epoch, stats.generation);
+    if (sock->serial != serial)
+        return;
+    if (share && share->stranded && !sock->hot)
+        abandon(sock, fd, false);
+    store_release(&sock->file.epoch, stats.generation);
 }
 
 static bool before_fork(struct file *file)
@@ -229,15 +244,8 @@ static void hand_over(struct file *file, int fd, int cause)
 {
     struct sock *sock = sock_of(file);
 
-    if (sock_use(fd) != sock || sock_pin(sock, fd, (enum reason)cause) != RETREAT_STRANDED)
-        return;
-    lock_take(&table_lock);
-    if (table_get(fd) == file && sock->hot) {
-        sock_change_begin(sock);
-        sock->ops->abandon(sock, fd, cause != REASON_INHERITED);
-        sock_change_end(sock);
-    }
-    lock_release(&table_lock);
+    if (sock_use(fd) == sock && sock_pin(sock, fd, (enum reason)cause) == RETREAT_STRANDED)
+        abandon(sock, fd, cause != REASON_INHERITED);
 }
 
 static const struct file_ops sock_file_ops = {before_fork, before_close, closed, hand_over};

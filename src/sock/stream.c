@@ -309,6 +309,9 @@ static void abandon(struct sock *sock, int fd, bool surely)
     struct stream *stream = stream_of(sock);
     struct stream_view view;
 
+    /* The bytes are with another process, which forked this one before it had a flow. */
+    if (!sock->hot)
+        stream->error = ECONNRESET;
     if (!sock->receive.started || stream->abandoned)
         return;
     flow_call(stream->flow, peek, &view);

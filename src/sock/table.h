@@ -10,6 +10,7 @@ struct share {
     uint32_t users; /* processes that have used it since, and not closed it */
     int32_t pid;    /* the one that has it promoted, or 0 */
     int32_t wake_tid;
+    bool stranded; /* it has bytes that the kernel will never get */
 };
 
 enum file_kind {

@@ -1,6 +1,5 @@
 /* select() is poll() in another form. */
 #include <alloca.h>
-#include <fcntl.h>
 
 #include "base/real.h"
 #include "base/sys.h"
@@ -76,6 +75,24 @@ static void store_bits(int count, fd_set *sets[3], const struct pollfd *entries,
     }
 }
 
+/* Whether the kernel's table has a place for `fd`, a multiple of 64. Beyond its table select()
+ * neither reads nor writes a bit. */
+static bool table_reaches(int fd)
+{
+    size_t size = (size_t)fd / 8 + sizeof(uint64_t);
+    bool on_stack = size <= ENTRIES_ON_STACK * sizeof(struct pollfd);
+    fd_set *probe = on_stack ? memset(alloca(size), 0, size) : pages_get(size);
+    if (!probe)
+        return false;
+
+    *word_of(probe, fd) = 1;
+    bool reaches = sys(pselect6, fd + 1, NULL, NULL, probe, &(struct timespec){0}, NULL) != 0 ||
+                   !*word_of(probe, fd);
+    if (!on_stack)
+        pages_put(probe, size);
+    return reaches;
+}
+
 long wait_select(int count, fd_set *sets[3], uint64_t *timeout, const sigset_t *mask)
 {
     size_t size = 0;
@@ -94,8 +111,10 @@ long wait_select(int count, fd_set *sets[3], uint64_t *timeout, const sigset_t *
         uint64_t start = timeout_start(*timeout);
         return timeout_spend(timeout, start, select_kernel(count, sets, *timeout, mask));
     }
-    if (known < count && sys(fcntl, count - 1, F_GETFD) >= 0)
-        for (; known < count; known += WORD_BITS)
+    /* The table's size is a power of two. */
+    while (known < count && table_reaches(known))
+        for (long end = 2L << (31 - __builtin_clz(known)); known < end && known < count;
+             known += WORD_BITS)
             size += (size_t)__builtin_popcountll(wanted_from(count, sets, known));
     count = count < known ? count : known;
 

@@ -41,6 +41,8 @@ static void remove_watch(struct watch *watch)
     set_lock(set);
     watch_unplug(watch);
     watch_unindex(watch);
+    if (!watch->sock->file.descriptors)
+        set_note_entry(set, watch->watcher.fd, NULL);
     list_remove(&set->members, &watch->member);
     watch->sock->watcher = NULL;
     watch->sock = NULL;
@@ -364,6 +366,8 @@ long wait_epoll_control(int set_fd, int operation, int fd, struct epoll_event *e
         give_up_data(set, event->data.u64, NULL);
     long result = watch ? control_watch(watch, operation, event)
                         : control_kernel(set_fd, operation, fd, event);
+    if (!result)
+        set_note_entry(set, fd, removing ? NULL : event);
     set_unlock(set);
     return result;
 }

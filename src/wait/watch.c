@@ -82,7 +82,7 @@ void watch_index(struct watch *watch)
         return;
     if (set->indexed * sizeof *set->index >= set->index_size)
         grow_index(set);
-    if (!set->index || watch_find(set, watch->data)) {
+    if (!set->index || watch_find(set, watch->data) || watch_has_twin(watch)) {
         watch_send_back(watch, set->index ? REASON_EPOLL : REASON_RESOURCES);
         return;
     }
@@ -312,6 +312,7 @@ void set_mark_asleep(struct set *set, struct sleep_plan *plan, bool soon)
 
 void set_free_tables(struct set *set)
 {
+    set_free_labels(set);
     while (set->tap_count)
         heap_put(&tap_pool, set->taps[--set->tap_count].watches);
     if (set->taps)

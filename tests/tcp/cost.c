@@ -20,16 +20,6 @@ static long resident_kib(void)
            proc_figure("/proc/self/status", "RssShmem:");
 }
 
-__attribute__((constructor(101))) static void use_sockets_early(void)
-{
-    if (!getenv("TEST_EARLY"))
-        return;
-    struct pair pair = tcp_pair();
-    send_pattern(pair.client, 0, 10);
-    recv_pattern(pair.server, 0, 10);
-    _exit(42);
-}
-
 TEST(startup_constructor_may_use_sockets)
 {
     IN_CHILD (child) {
@@ -37,6 +27,33 @@ TEST(startup_constructor_may_use_sockets)
         OK(execl("/proc/self/exe", "early", NULL));
     }
     CHECK_EQ(reap(child), 42);
+}
+
+extern void (*early_prepare)(void), (*early_child)(void);
+static struct pair at_fork;
+
+static void use_sockets_before_fork(void)
+{
+    OK(close(tcp_listen("127.0.0.1", 0)));
+    send_unread(at_fork.client, 0, 10);
+}
+
+static void use_sockets_in_child(void)
+{
+    send_pattern(at_fork.client, 10, 10);
+    OK(close(at_fork.server));
+}
+
+TEST(startup_fork_handlers_of_other_libraries_may_use_sockets)
+{
+    at_fork = promoted_pair();
+    early_prepare = use_sockets_before_fork;
+    early_child = use_sockets_in_child;
+    IN_CHILD (child)
+        CHECK_ERRNO(wait_in_recv(at_fork.server), EBADF);
+    CHECK_EQ(reap(child), 0);
+    send_pattern(at_fork.client, 20, 10);
+    recv_pattern(at_fork.server, 0, 30);
 }
 
 TEST(startup_adds_nothing_to_a_program_without_sockets)

@@ -352,6 +352,42 @@ TEST(epoll_forgets_a_closed_socket_whose_number_is_reused)
     CHECK_EQ(epoll_one(set, 0), EPOLLIN);
 }
 
+static const struct {
+    const char *name;
+    bool promoted_first;
+} twins[] = {{"before_promotion", false}, {"after_promotion", true}};
+
+/* As in a proxy that gives both sockets of a session one pointer. */
+TEST_EACH(epoll_tells_apart_entries_given_the_same_data, twins)
+{
+    struct pair pair = row->promoted_first ? prompt_pair() : tcp_pair(), other = tcp_pair();
+    int set = epoll_with(pair.server, EPOLLIN);
+    struct epoll_event events[4], twin = {EPOLLOUT, {.fd = pair.server}};
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, other.server, &twin));
+    shunt_promote(pair.client, 0);
+    shunt_promote(pair.server, QUIET_MS);
+    CHECK_EQ(epoll_one(set, 0), EPOLLOUT);
+    offer(pair);
+    CHECK_EQ(epoll_wait(set, events, COUNT_OF(events), 0), 2);
+    CHECK_EQ(events[0].events ^ events[1].events, EPOLLIN | EPOLLOUT);
+    await_reason(pair.server, "epoll");
+}
+
+TEST(epoll_data_of_a_closed_entry_can_be_used_again)
+{
+    struct pair pair = prompt_pair(), old = tcp_pair();
+    int set = OK(epoll_create1(0)), ends[2];
+    struct epoll_event same = {EPOLLIN, {.fd = pair.server}};
+    OK(pipe(ends));
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, ends[0], &same));
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, old.server, &same));
+    OK(dup2(ends[1], old.server));
+    OK(close(ends[0]));
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, pair.server, &same));
+    sleep_ms(QUIET_MS);
+    prove_fast_events(pair, set, 0);
+}
+
 #define CONNECTIONS 8
 #define ROUNDS 300
 static int owners[64], served;

@@ -127,6 +127,25 @@ TEST(select_mixes_sockets_with_other_descriptors)
     CHECK(!FD_ISSET(pair.client, &in) && left.tv_usec == 0);
 }
 
+static const struct {
+    const char *name;
+    int count;
+} counts[] = {{"exact", 3001}, {"rounded_up", 3008}, {"the_limit", 1 << 20}};
+
+TEST_EACH(select_sees_a_high_descriptor_with_a_count_that_is, counts)
+{
+    struct pair pair = promoted_pair();
+    int ends[2];
+    uint64_t words[2][4096 / 64] = {{0}};
+    limit(RLIMIT_NOFILE, 4096);
+    OK(pipe(ends));
+    OK(dup2(ends[1], 3000));
+    memset(words[1], 0xff, sizeof words[1]); /* beyond the kernel's table, so never looked at */
+    words[0][0] = UINT64_C(1) << pair.server;
+    words[0][3000 / 64] = UINT64_C(1) << 3000 % 64;
+    CHECK_EQ(select(row->count, NULL, (fd_set *)words, NULL, NULL), 2);
+}
+
 static int pipe_ends[2];
 
 static long poll_with_pipe(int fd)
