@@ -1,6 +1,7 @@
 """A row is one piece of work under Shunt, beside its baselines, measured in turn in one run."""
 
 import ctypes
+import itertools
 import json
 import os
 import statistics
@@ -74,12 +75,29 @@ def speedup(figure: str, ours: float, theirs: float) -> float:
     return theirs / ours if FIGURES[figure][1] else ours / theirs
 
 
+def core_distance() -> float:
+    """The floor's latency now. A virtual machine's cores move, and every figure moves with them."""
+    for _ in range(5):
+        probe = workload_command("protocol=ring warm=1 time=2 port=11110")
+        if median := read_workload(subprocess.check_output(list(map(str, probe))))["median"]:
+            break
+    return median
+
+
+def are_alike(distance: float, other: float) -> bool:
+    return 0 < max(distance, other) < 1.6 * min(distance, other)
+
+
 def sample(measure: Measure, options: tuple[str, ...] | None) -> Sample:
-    """Each has a new network namespace, free of the last one's ports and settings."""
+    """Each has a new network namespace, free of the last one's ports and settings.
+
+    Its "distance" is 0 if the cores moved. A measure that is slow to begin gives its own first."""
     assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0, "cannot make a network namespace"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with Stage(None if options is None else Run.build, options or ()) as stage:
-        return measure(stage)
+        taken = {"distance": core_distance()} | measure(stage)
+    after = core_distance()
+    return taken | {"distance": after if are_alike(taken["distance"], after) else 0}
 
 
 def medians(samples: Sequence[Sample]) -> Sample:
@@ -89,16 +107,39 @@ def medians(samples: Sequence[Sample]) -> Sample:
 Side = tuple[Measure, tuple[str, ...] | None]
 
 
+def like_with_like(samples: list[list[Sample]]) -> list[list[Sample]]:
+    """Keeps the samples at the distance where the sides have most in common."""
+    choices = [[[each for each in side if are_alike(each["distance"], model["distance"])]
+                for side in samples] for model in itertools.chain(*samples)]
+    return max(choices, key=lambda kept: sorted(map(len, kept)))
+
+
 def take_turns(sides: Sequence[Side], rounds: int) -> list[list[Sample]]:
-    """Every other round goes backwards, so that no side always follows the same one."""
+    """Every other round goes backwards, so that no side always follows the same one.
+
+    A side with no sample at the others' distance gets a few more tries. Failing that, all samples
+    are returned, with a distance of 0."""
     samples: list[list[Sample]] = [[] for _ in sides]
     for turn in range(1 if Run.quick else rounds):
         for place in range(len(sides))[::-1 if turn % 2 else 1]:
             samples[place].append(sample(*sides[place]))
-    return samples
+    for _ in range(len(sides) + 2):
+        if all(like_with_like(samples)):
+            break
+        # If the cores have moved since, it is the others that are behind.
+        now = core_distance()
+        place = min(range(len(sides)), key=lambda place: sum(
+            are_alike(each["distance"], now) for each in samples[place]))
+        samples[place].append(sample(*sides[place]))
+    kept = like_with_like(samples)
+    return kept if all(kept) else [[each | {"distance": 0} for each in side] for side in samples]
 
 
-HEADING = ["work", "Shunt", "CPU", "fast path", "beside", "its figure", "its CPU",
+def show_distance(taken: Sample) -> str:
+    return show("time", taken["distance"]) if taken["distance"] else "varied"
+
+
+HEADING = ["work", "distance", "Shunt", "CPU", "fast path", "beside", "its figure", "its CPU",
            "Shunt's speed", "goal"]
 
 
@@ -115,7 +156,7 @@ def measure_row(row: Row, last: dict[Side, Sample]) -> list[list[str]]:
 
     ours = last[sides[0]]
     lines = []
-    first = [row.title, show(row.figure, ours[row.figure]), cores(ours),
+    first = [row.title, show_distance(ours), show(row.figure, ours[row.figure]), cores(ours),
              f"{ours['fast']:.0%}" if "fast" in ours else ""]
     for other, side in zip(row.against, sides[1:]):
         theirs = last[side][other.figure or row.figure]
@@ -152,11 +193,13 @@ def idle_seconds() -> float:
 
 def observe(stage: Stage, client: Process, delay: float) -> tuple[str, Sample]:
     """Returns the client's output, and what it and its server did for 0.4 s after `delay`."""
-    time.sleep(delay)
+    time.sleep(max(delay - 0.6, 0))
+    seen = {"distance": core_distance()} if delay > 0.6 else {}
+    time.sleep(min(delay, 0.6))
     began, idle = time.monotonic(), idle_seconds()
     time.sleep(0.4)
-    seen = {"cores": len({SERVER_CORE, CLIENT_CORE})
-            - (idle_seconds() - idle) / (time.monotonic() - began)}
+    idle = (idle_seconds() - idle) / (time.monotonic() - began)
+    seen["cores"] = len({SERVER_CORE, CLIENT_CORE}) - idle
     if stage.prefix:
         received = [process["received"] for process in stage.processes()]
         fast, kernel = (sum(each[path]["bytes"] for each in received)

@@ -80,7 +80,7 @@ def main() -> None:
     Run.build, Run.quick = arguments.build.resolve(), arguments.quick
 
     sections = {file.stem: importlib.import_module(f"sections.{file.stem}")
-                for file in sorted(HERE.glob("sections/*.py"))}
+                for file in sorted(HERE.glob("sections/[a-z]*.py"))}
     names = [each for name, section in sections.items() for each in names_in(name, section)]
     chosen = []
     for pattern in arguments.patterns or ["*"]:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rows import Run, Sample, Workload, medians, take_turns
+from rows import Run, Sample, Workload, medians, show_distance, take_turns
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 SIZES = [4**power for power in range(13)]
@@ -19,8 +19,9 @@ CARRIERS: dict[str, tuple[str, tuple[str, ...] | None, dict[str, Any]]] = {
 }
 
 
-def measure(axes: str, rounds: int) -> list[Sample]:
-    sides = [(Workload(f"{axes} {own}"), options) for own, options, _ in CARRIERS.values()]
+def measure(works: list[str], rounds: int) -> list[Sample]:
+    sides = [(Workload(f"{axes} {own}"), options)
+             for own, options, _ in CARRIERS.values() for axes in works]
     return [medians(samples) for samples in take_turns(sides, rounds)]
 
 
@@ -48,9 +49,9 @@ def nines(percentile: float) -> float:
 
 
 def latency() -> str:
-    samples = measure("time=500", 3)
+    samples = measure(["time=500"], 3)
     keys = [key for key in samples[0] if key.startswith("p")]
-    return draw("latency", "TCP ping-pong on one host, 64 B",
+    return draw("latency", f"TCP ping-pong, 64 B (cores' distance: {show_distance(samples[0])})",
                 [nines(float(key[1:])) for key in keys],
                 {nines(each): f"{each:g}%" for each in (1, 50, 90, 99, 99.9, 99.99)},
                 [[each[key] / 1e3 for key in keys] for each in samples],
@@ -58,11 +59,13 @@ def latency() -> str:
 
 
 def rate() -> str:
-    by_size = [measure(f"test=stream size={size} warm=60 time=100", 1) for size in SIZES]
+    samples = measure([f"test=stream size={size} warm=60 time=80" for size in SIZES], 1)
     names = ["1 B", "16 B", "256 B", "4 KiB", "64 KiB", "1 MiB", "16 MiB"]
-    return draw("rate", "One TCP stream on one host", [math.log2(size) for size in SIZES],
+    return draw("rate", f"One TCP stream (cores' distance: {show_distance(samples[0])})",
+                [math.log2(size) for size in SIZES],
                 {4.0 * place: name for place, name in enumerate(names)},
-                [[each["bits"] / 1e9 for each in curve] for curve in zip(*by_size)],
+                [[each["bits"] / 1e9 for each in samples[first:first + len(SIZES)]]
+                 for first in range(0, len(samples), len(SIZES))],
                 ("bytes in each send and receive", "Gbit/s"))
 
 

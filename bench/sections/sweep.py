@@ -4,7 +4,8 @@ import statistics
 from dataclasses import dataclass
 from itertools import product
 
-from rows import Run, Sample, Workload, digits, markdown, medians, show, speedup, take_turns
+from rows import (Run, Sample, Workload, digits, markdown, medians, show, show_distance, speedup,
+                  take_turns)
 
 LEAST = 0.95
 WAITS = ("block", "spin", "poll", "select", "epoll", "edge")
@@ -20,10 +21,11 @@ def tcp_cells() -> list[str]:
         TESTS, ("block", "edge"), (1, 37, 1500, 9001, 70000, 300000, 1500000, 16777216))]
     cells += [f"test={test} send={send} size={size}"
               for test, send, size in product(TESTS, SENDS[1:], (20000, 3000000))]
-    cells += [f"test={test} wait={wait} connections={count} size=200 warm=200"
+    cells += [f"test={test} wait={wait} connections={count} size=200 warm={100 + count}"
               for test, wait, count in product(TESTS, WAITS[2:], (7, 100, 900))]
-    cells += [f"wait={wait} connections=10000 size=200 warm=500 time=500" for wait in WAITS[4:]]
-    cells += [f"wait={wait} idle=900" for wait in WAITS[2:]]
+    # 10,000 connections take 7 s on the kernel to turn hot. They are measured before and after.
+    cells += [f"wait=edge connections=10000 size=200 warm={warm} time=500" for warm in (500, 10000)]
+    cells += [f"wait={wait} idle=900 warm=200" for wait in WAITS[2:]]
     cells += [f"test={test} wait={wait} threads={threads} connections={threads * each} size=700"
               for test, (wait, each), threads in product(TESTS, (("block", 1), ("epoll", 5)),
                                                          (2, 4, 8))]
@@ -56,24 +58,24 @@ class Cell:
         return speedup(self.figure, self.shunt[self.figure], self.kernel[self.figure])
 
     def line(self) -> list[str]:
-        axes = " ".join(word for word in self.axes.split() if word[:5] not in ("warm=", "time="))
-        return [f"`{axes}`", show(self.figure, self.shunt[self.figure]),
+        axes = " ".join(word for word in self.axes.split() if not word.startswith("time="))
+        return [f"`{axes}`", show_distance(self.shunt), show(self.figure, self.shunt[self.figure]),
                 f"{self.shunt['cores']:.1f}", f"{self.shunt['fast']:.0%}",
                 show(self.figure, self.kernel[self.figure]), f"{self.kernel['cores']:.1f}",
                 f"{digits(self.ratio)}x"]
 
 
 def measure(axes: str, rounds: int) -> Cell:
-    work = Workload(f"warm=60 time={60 if rounds == 1 else 150} {axes}")
+    work = Workload(f"warm={60 if rounds == 1 else 120} time={60 if rounds == 1 else 150} {axes}")
     return Cell(axes, *map(medians, take_turns([(work, ()), (work, None)], rounds)))
 
 
 def report() -> str:
-    """One short look at a cell is noisy, so those that come out slow get five longer ones."""
+    """One short look at a cell is noisy, so those that come out slow get three longer ones."""
     cells = []
     for axes in tcp_cells() + udp_cells():
         cell = measure(axes, 1)
-        cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 5))
+        cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 3))
         print(markdown([cells[-1].line()]), end="", flush=True)
     cells.sort(key=lambda cell: cell.ratio)
     ratios = [cell.ratio for cell in cells]
@@ -81,4 +83,5 @@ def report() -> str:
             f"the kernel. The median is {digits(statistics.median(ratios))}x and the best "
             f"{digits(ratios[-1])}x. The five slowest:\n\n"
             + markdown([cell.line() for cell in cells[:5]],
-                       ["cell", "Shunt", "CPU", "fast path", "kernel", "its CPU", "Shunt's speed"]))
+                       ["cell", "distance", "Shunt", "CPU", "fast path", "kernel", "its CPU",
+                        "Shunt's speed"]))

@@ -68,7 +68,7 @@ static void on_timer(int signal)
     store_relaxed(&phase, phase + 1);
     if (phase == PHASE_OVER && ends.is_client)
         siglongjmp(finished, 1);
-    set_timer(phase == PHASE_MEASURING ? axes.time : SERVER_STAYS);
+    set_timer(phase == PHASE_MEASURING ? axes.time : min_u64(axes.time, SERVER_STAYS));
 }
 
 static void expect_progress(void)

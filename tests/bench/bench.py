@@ -59,9 +59,10 @@ class MakeBench(unittest.TestCase):
             page.write_text("<!-- figures: machine -->\n<!-- end -->\n<!-- figures: trial -->\n"
                             "| a | old |\n|  | older |\n| b | old |\n<!-- end -->\nprose\n")
             subprocess.run([Path(folder, "bench/run.py"), "--build", BUILD, "trial/b"], check=True)
+            text = re.sub(r"(?<=\| b \| )[^|]+", "- ", page.read_text())
             self.assertIn("| a | old |\n|  | older |\n"
-                          "| b | 250 ns |  |  | kernel | 1.00 µs |  | 4.00x | 5x: **missed** |\n\n"
-                          "<!-- end -->\nprose\n", page.read_text())
+                          "| b | - | 250 ns |  |  | kernel | 1.00 µs |  | 4.00x | 5x: **missed** |"
+                          "\n\n<!-- end -->\nprose\n", text)
 
 
 unittest.main()

@@ -2,8 +2,8 @@
  * stream_send.c and stream_receive.c move its bytes, and stream.c ends it. */
 #pragma once
 
+#include "base/bulk.h"
 #include "path/kernel.h"
-#include "path/local/bulk.h"
 #include "path/local/peer.h"
 #include "proto/lane.h"
 

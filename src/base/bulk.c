@@ -1,4 +1,4 @@
-#include "path/local/bulk.h"
+#include "base/bulk.h"
 
 #include <string.h>
 

@@ -1,0 +1,1 @@
+"""One file for each block of figures in docs/performance.md."""
