@@ -207,11 +207,13 @@ int main(int argc, char **argv)
 
     expect_progress();
     own = make_report();
+    if (!ends.is_client)
+        close(ends.listener);
     trade(&own, &other, sizeof own);
     if (!ends.is_client)
         return 0;
 
-    /* The server leaves first, and with it the port. */
+    /* The server leaves first, so that the next run has the cores to itself. */
     recv(ends.control, &(char){0}, 1, 0);
     print_result(&own, &other);
     return 0;

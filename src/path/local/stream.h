@@ -62,7 +62,7 @@ struct local_stream {
 
     /* The service thread's. */
     OWN_LINE struct {
-        uint64_t head, tail;
+        uint64_t head, tail, kernel_read;
         uint64_t since; /* when the reader last moved or the lane last filled */
     } seen;
 

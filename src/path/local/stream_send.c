@@ -7,6 +7,9 @@
 
 #define FETCH_AHEAD 2048
 #define STREAK_FOR_NO_FENCE 32
+#define MOST_BACKLOG 128 /* messages */
+/* A lane grows to hold no more, since after a write-back each costs its reader a system call. */
+#define MOST_MESSAGES 4096
 #define READER_STALL (50 * MICROSECOND)
 #define MOST_PAUSE (16 * MILLISECOND)
 #define SOON (3 * MICROSECOND)
@@ -190,12 +193,14 @@ static bool resize(struct sender *out, uint32_t doublings)
     return true;
 }
 
-/* How much may lie unread on the lane, given what lies unread in the kernel. */
-static uint64_t window(const struct sender *out)
+/* How much may lie unread on the lane, given what lies unread in the kernel. The reader must be
+ * through with that before the lane has filled and been written back, or it never will be. */
+static uint64_t window(const struct sender *out, size_t message)
 {
     int64_t backlog = (int64_t)(out->kernel_sent - load_relaxed(&out->lane->kernel_read));
 
-    if (backlog > (int64_t)min_u64(out->most_unread / 2, LANE_SMALL))
+    if (backlog >
+        (int64_t)min_u64(min_u64(out->most_unread / 2, LANE_SMALL), message * MOST_BACKLOG))
         return 0;
     return out->most_unread - (backlog > 0 ? (uint64_t)backlog : 0);
 }
@@ -228,7 +233,7 @@ static enum send_result await_reader(struct sender *out)
 static NOINLINE enum send_result make_room(struct local_stream *stream, size_t wanted)
 {
     struct sender *out = &stream->out;
-    uint64_t unread = out->tail - load_acquire(&out->lane->head), most = window(out);
+    uint64_t unread = out->tail - load_acquire(&out->lane->head), most = window(out, wanted);
 
     if (unread > out->size)
         freeze(stream, REASON_PEER_BROKE);
@@ -237,7 +242,8 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
     if (!most)
         return await_reader(out);
 
-    out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE);
+    out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE) &&
+                     out->size / MOST_MESSAGES < wanted;
     if (out->outgrown) {
         if (unread)
             return await_reader(out);
@@ -411,7 +417,7 @@ bool local_writable(struct flow *flow)
     const struct sender *out = &stream->out;
 
     return !(load_relaxed(&out->lane->attention) & LANE_REVOKED) &&
-           !life_ended(stream->peer.life) && (out->limit != out->tail || window(out));
+           !life_ended(stream->peer.life) && (out->limit != out->tail || window(out, LANE_SMALL));
 }
 
 void local_start_send(struct flow *flow, int fd)
@@ -460,8 +466,12 @@ bool local_due(struct flow *flow, uint64_t now, bool *again)
         (uint32_t)min_u64(load_relaxed(&in->tail) - load_relaxed(&in->head), flow->capacity);
 
     *again = head != tail || tail != stream->seen.tail;
-    if (head != stream->seen.head || (was_empty && head != tail))
+    /* A reader that is working through the kernel's older bytes is on its way here. */
+    uint64_t kernel_read = load_relaxed(&stream->out.lane->kernel_read);
+    if (head != stream->seen.head ||
+        (head != tail && (was_empty || kernel_read != stream->seen.kernel_read)))
         stream->seen.since = now;
+    stream->seen.kernel_read = kernel_read;
     stream->seen.head = head;
     stream->seen.tail = tail;
     if (head != tail)
