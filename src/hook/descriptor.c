@@ -10,7 +10,7 @@
 #include "proc/hidden.h"
 #include "proc/process.h"
 #include "proc/service.h"
-#include "sock/table.h"
+#include "sock/sock.h"
 
 int __vdprintf_chk(int fd, int flag, const char *format, va_list arguments);
 
@@ -63,10 +63,20 @@ static int copied(int fd, int copy)
     return copy;
 }
 
+/* Any open descriptor may have a stream on it, but for a socket that fdopen() has not pinned. */
+static bool may_have_stream(int fd)
+{
+    const struct sock *sock = sock_find(fd);
+
+    return sock ? sock->pinned : !process.sandboxed && sys(fcntl, fd, F_GETFD) >= 0;
+}
+
 static void before_replacing(int fd, int copy)
 {
     self.kernel_calls++;
     hidden_make_way(copy);
+    if (copy != fd && sock_find(fd) && may_have_stream(copy))
+        table_hand_over(fd, REASON_STDIO);
     if (!table_get(copy) || copy == fd || (!process.sandboxed && sys(fcntl, fd, F_GETFD) < 0))
         return;
     if (process_is_self())
@@ -100,15 +110,24 @@ HOOK FILE *fdopen(int fd, const char *mode)
     return real(fdopen)(fd, mode);
 }
 
+/* A memory stream has no descriptor, and leaves any number in `_fileno`. */
+static void before_closing(FILE *stream)
+{
+    int saved = errno, fd = fileno_unlocked(stream);
+
+    errno = saved;
+    table_close(fd);
+}
+
 HOOK int fclose(FILE *stream)
 {
-    table_close(stream->_fileno);
+    before_closing(stream);
     return real(fclose)(stream);
 }
 
 HOOK FILE *freopen(const char *restrict path, const char *restrict mode, FILE *restrict stream)
 {
-    table_close(stream->_fileno);
+    before_closing(stream);
     return real(freopen)(path, mode, stream);
 }
 HOOK_ALIAS(freopen64, freopen);

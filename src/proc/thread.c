@@ -88,5 +88,6 @@ void thread_main_left(void)
 void thread_after_fork(void)
 {
     self.record = &thread_nobody;
+    threads.free = NULL;
     living = 1;
 }
