@@ -12,6 +12,7 @@
 struct round {
     struct set *set;
     const struct epoll_call *call;
+    uint32_t serial; /* the set's */
     int count;
     bool ask_kernel; /* a path has said so */
     bool asked;      /* a second answer would repeat the kernel's events */
@@ -237,13 +238,18 @@ static ALWAYS_INLINE long look_at_both(struct round *round, uint64_t now, bool d
     return 0;
 }
 
-/* Returns with the lock held. `*gone` says that the set was closed meanwhile. */
-static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout, bool *gone)
+/* By another thread, while the lock was released. */
+static bool is_closed(const struct round *round)
+{
+    return round->set->serial != round->serial;
+}
+
+/* Returns with the lock held. If the set was closed meanwhile, the result is the kernel's own. */
+static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout)
 {
     const struct epoll_call *call = round->call;
     struct set *set = round->set;
     struct sleep_plan plan = {0};
-    uint32_t serial = set->serial;
     long result;
 
     set_mark_asleep(set, &plan, false);
@@ -267,8 +273,7 @@ static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout, bool *
         result = kernel_wait(call, 0, timeout);
     }
     set_lock(set);
-    *gone = set->serial != serial;
-    if (*gone)
+    if (is_closed(round))
         return result;
 
     set->sleepers--;
@@ -297,6 +302,67 @@ static void leave_to_sleepers(struct round *round)
             watch_wake_sleeper(watch);
 }
 
+/* The phases of a wait. Each has the lock on entry and on return, and gives 0 or -errno. */
+
+/* One look before a sleep, which asks the kernel by itself. */
+static ALWAYS_INLINE long glance(struct round *round, uint64_t now, bool due)
+{
+    struct set *set = round->set;
+    long result = 0;
+
+    if (set_hear_bells(set) || set->to_check.first)
+        result = look_at_both(round, now, due && set->asking.due == 0, false);
+    if (due && !round->asked && round->count && round->count < round->call->most)
+        result = ask(round, now);
+    return result;
+}
+
+static ALWAYS_INLINE long spin_on(struct round *round, struct spin *spin, bool due)
+{
+    const sigset_t *mask = round->call->mask;
+    struct set *set = round->set;
+
+    for (bool again = true; again;) {
+        long result = look_at_both(round, spin->now, due, false);
+        if (result || round->count)
+            return result;
+
+        uint64_t ask_at = set->asking.due;
+        set_unlock(set);
+        again = spin_again(spin);
+        due = spin->now >= ask_at;
+        /* Only the kernel can deliver a signal that the mask alone admits. */
+        if (mask && due)
+            result = poll_kernel(NULL, 0, 0, mask);
+        set_lock(set);
+        if (result || poll_is_interrupted(spin, mask))
+            return result ?: -EINTR;
+        if (is_closed(round))
+            return -EBADF;
+    }
+    spin_end(spin, false);
+    return 0;
+}
+
+/* Events that nobody wants any more may end a sleep with nothing to report. Only a wait that could
+ * have spun `accounts` for its sleeps. */
+static ALWAYS_INLINE long sleep_out(struct round *round, struct spin *spin, uint64_t start,
+                                    bool accounts)
+{
+    uint64_t timeout = round->call->timeout;
+
+    do {
+        uint64_t left = clock_left(timeout, spin->now - start);
+        long result = sleep_on(round, left);
+        if (accounts)
+            spin_slept(spin, round->count);
+        if (result || round->count || !left || is_closed(round))
+            return result;
+        spin->now = clock_now();
+    } while (spin->now - start < timeout);
+    return 0;
+}
+
 long wait_epoll(const struct epoll_call *call)
 {
     struct set *set = set_use(call->fd);
@@ -304,74 +370,41 @@ long wait_epoll(const struct epoll_call *call)
 
     if (!set || call->most <= 0 || (!timeout && !load_relaxed(&set->indexed)))
         return kernel_wait(call, 0, timeout);
-
     if (sock_may_freeze())
         wire_stream_settle();
 
-    struct round round = {.set = set, .call = call};
     struct spin spin = spin_new();
-    bool plugged = load_relaxed(&set->plugged), gone = false;
+    bool plugged = load_relaxed(&set->plugged);
     uint64_t start = spin.now = plugged || timeout != FOREVER ? clock_now() : 0;
-    bool spinning = plugged && timeout && spin_begin(&spin, start, timeout);
-    uint32_t serial = set->serial;
-    long result = 0;
-
     if (plugged) {
         thread_record();
         pthread_testcancel();
     }
     set_lock(set);
-    gone = table_get(call->fd) != &set->file;
-    bool due = asking_is_due(&set->asking, start);
-    while (!gone) {
-        /* A wait that is about to sleep asks the kernel by doing so. */
-        if (spinning || !timeout)
-            result = look_at_both(&round, spin.now, due, !timeout);
-        else if (set_hear_bells(set) || set->to_check.first)
-            result = look_at_both(&round, spin.now, due && set->asking.due == 0, false);
-        if (round.count && due && !round.asked && !spinning && timeout && round.count < call->most)
-            result = ask(&round, spin.now);
-        if (result || round.count || !timeout)
-            break;
-
-        if (spinning) {
-            uint64_t ask_at = set->asking.due;
-            set_unlock(set);
-            spinning = spin_again(&spin);
-            /* Only the kernel can deliver a signal that the mask alone admits. */
-            due = spin.now >= ask_at;
-            if (call->mask && due)
-                result = poll_kernel(NULL, 0, 0, call->mask);
-            set_lock(set);
-            gone = set->serial != serial;
-            if (!result && poll_is_interrupted(&spin, call->mask))
-                result = -EINTR;
-            if (result)
-                break;
-            if (spinning || gone)
-                continue;
-            spin_end(&spin, false);
-        }
-
-        uint64_t left = clock_left(timeout, spin.now - start);
-        result = sleep_on(&round, left, &gone);
-        if (plugged)
-            spin_slept(&spin, round.count);
-        if (gone) {
-            set_unlock(set);
-            return result;
-        }
-        if (result || round.count || !left)
-            break;
-        spin.now = clock_now();
-        if (spin.now - start >= timeout)
-            break;
+    if (unlikely(table_get(call->fd) != &set->file)) {
+        set_unlock(set);
+        return kernel_wait(call, 0, timeout);
     }
-    if (!gone && round.count)
-        set->asking.idle = 0;
-    if (!gone && unlikely(set->sleepers) && set->plugged)
-        leave_to_sleepers(&round);
+
+    struct round round = {.set = set, .serial = set->serial, .call = call};
+    bool due = asking_is_due(&set->asking, start);
+    long result;
+    if (!timeout)
+        result = look_at_both(&round, start, due, true);
+    else if (plugged && spin_begin(&spin, start, timeout))
+        result = spin_on(&round, &spin, due);
+    else
+        result = glance(&round, start, due);
+    if (!result && !round.count && timeout)
+        result = sleep_out(&round, &spin, start, plugged);
+
+    if (likely(!is_closed(&round))) {
+        if (round.count)
+            set->asking.idle = 0;
+        if (unlikely(set->sleepers) && set->plugged)
+            leave_to_sleepers(&round);
+    }
     set_unlock(set);
     spin_end(&spin, round.count);
-    return gone ? kernel_wait(call, 0, timeout) : round.count ?: result;
+    return round.count ?: result;
 }

@@ -7,9 +7,12 @@
 #include "wait/spin.h"
 
 #define MEMBERS_ON_STACK 512
-#define SCAN_EACH                                                                   \
-    150 /* nanoseconds that the kernel spends on a descriptor in a poll that sleeps \
-         */
+
+/* Nanoseconds that the kernel spends on a descriptor in a poll that sleeps. */
+#define SCAN_EACH 150
+
+/* A look at more takes long enough for the spin to read the clock at each turn. */
+#define FEW_MEMBERS 4
 
 /* An entry whose socket is promoted. */
 struct member {
@@ -169,45 +172,66 @@ bool poll_is_interrupted(struct spin *spin, const sigset_t *mask)
     return !mask || !sigismember(mask, self.last_signal);
 }
 
+/* The phases of a wait. Each returns the kernel's count or -errno; the paths' finds are in `poll`.
+ */
+
+/* One look. Unless it is the `last`, finding nothing leads to a sleep, which asks the kernel. */
+static ALWAYS_INLINE long glance(struct poll *poll, uint64_t now, bool due, bool last)
+{
+    look(poll);
+    if (!poll->any_found && !last)
+        return 0;
+    due |=
+        poll->ask_kernel || (!poll->any_found && (!asking_may_skip(&memory.asking) || poll->mask));
+    return due ? ask(poll, now) : 0;
+}
+
+static ALWAYS_INLINE long spin_on(struct poll *poll, struct spin *spin, bool due)
+{
+    for (;; due = spin->now >= memory.asking.due) {
+        look(poll);
+        due |= poll->ask_kernel;
+        long result = due ? ask(poll, spin->now) : 0;
+        if (result || poll->any_found)
+            return result;
+        if (poll_is_interrupted(spin, poll->mask))
+            return -EINTR;
+        if (due || poll->end - poll->members > FEW_MEMBERS)
+            spin->turns |= SPIN_TURNS_A_CLOCK - 1;
+        if (!spin_again(spin)) {
+            spin_end(spin, false);
+            return 0;
+        }
+    }
+}
+
+/* A path's own descriptor or nap may end a sleep with nothing to report. */
+static ALWAYS_INLINE long sleep_out(struct poll *poll, struct spin *spin, uint64_t start,
+                                    uint64_t timeout)
+{
+    long result;
+
+    do {
+        if (poll_is_interrupted(spin, poll->mask))
+            return -EINTR;
+        result = sleep_on(poll, clock_left(timeout, spin->now - start));
+        spin->now = spin_slept(spin, result > 0 || poll->any_found);
+    } while (!result && !poll->any_found && spin->now - start < timeout);
+    return result;
+}
+
 static long wait_on(struct poll *poll, uint64_t *time_left)
 {
-    uint64_t timeout = *time_left;
     struct spin spin = spin_new();
-    spin.scan = poll->count * SCAN_EACH;
-    uint64_t start = clock_now();
-    bool spinning = timeout && spin_begin(&spin, start, timeout);
+    uint64_t timeout = *time_left, start = spin.now = clock_now();
     bool due = asking_is_due(&memory.asking, start);
-    long result = 0;
 
-    spin.now = start;
-    for (;;) {
-        look(poll);
-        /* A wait that is about to sleep asks the kernel by doing so. */
-        if (poll->any_found || spinning || !timeout) {
-            due |= poll->ask_kernel || (!poll->any_found && !timeout &&
-                                        (!asking_may_skip(&memory.asking) || poll->mask));
-            if (due)
-                result = ask(poll, spin.now);
-        }
-        if (result || poll->any_found || !timeout)
-            break;
-        if (poll_is_interrupted(&spin, poll->mask)) {
-            result = -EINTR;
-            break;
-        }
-        spin.turns |= poll->end - poll->members > 4 || due ? SPIN_TURNS_A_CLOCK - 1 : 0;
-        if (spinning && spin_again(&spin)) {
-            due = spin.now >= memory.asking.due;
-            continue;
-        }
+    spin.scan = poll->count * SCAN_EACH;
+    long result = timeout && spin_begin(&spin, start, timeout) ? spin_on(poll, &spin, due)
+                                                               : glance(poll, start, due, !timeout);
+    if (!result && !poll->any_found && timeout)
+        result = sleep_out(poll, &spin, start, timeout);
 
-        spin_end(&spin, false);
-        spinning = due = false;
-        result = sleep_on(poll, clock_left(timeout, spin.now - start));
-        spin.now = spin_slept(&spin, result > 0 || poll->any_found);
-        if (result || poll->any_found || spin.now - start >= timeout)
-            break;
-    }
     *time_left = clock_left(timeout, spin.now - start);
     spin_end(&spin, result > 0 || poll->any_found);
     if (result || poll->any_found)
