@@ -86,6 +86,22 @@ enum io_status datagram_send(struct sock *sock, struct io *io);
 enum io_status datagram_receive(struct sock *sock, struct io *io);
 unsigned datagram_ready(struct sock *sock, unsigned events, struct edges *edges);
 long datagram_unread(struct sock *sock, int fd);
+/* With no lock. Each gives an IO_BATCH to the kernel whole, or returns false if a path needs to see
+ * its datagrams one by one. */
+bool datagram_send_batch(struct sock *sock, struct io *io);
+bool datagram_receive_batch(struct sock *sock, struct io *io);
+
+/* The part of a finished IO_BATCH that was its datagram `index`. */
+static inline struct io datagram_of_batch(const struct io *io, long index)
+{
+    struct mmsghdr *entry = io_batch(io) + index;
+
+    return (struct io){.flags = io->flags,
+                       .call = IO_MESSAGE,
+                       .sending = io->sending,
+                       .message = &entry->msg_hdr,
+                       .result = entry->msg_len};
+}
 
 /* datagram_option.c */
 long datagram_set_option(struct sock *sock, int fd, int level, int name, const void *value,

@@ -184,7 +184,14 @@ static NOINLINE enum step take_as_asked(struct sock *sock, struct io *io)
     if (!sock_call_kernel(sock, io, &io->result))
         return STEP_CLOSED;
     sock_disarm(sock);
-    note_kernel_result(sock, io);
+    if (likely(io->call != IO_BATCH) || io->result < 0) {
+        note_kernel_result(sock, io);
+        return STEP_DONE;
+    }
+    for (long i = 0; i < io->result; i++) {
+        struct io one = datagram_of_batch(io, i);
+        note_kernel_result(sock, &one);
+    }
     return STEP_DONE;
 }
 
@@ -388,6 +395,24 @@ __attribute__((flatten)) enum io_status datagram_receive(struct sock *sock, stru
         return receive_in_full(sock, io);
     sock_unlock(sock, false);
     return step == STEP_DONE ? IO_DONE : IO_WAIT;
+}
+
+bool datagram_receive_batch(struct sock *sock, struct io *io)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    bool open = false;
+
+    sock_lock(sock, false);
+    bool whole = table_get(io->fd) == &sock->file && datagrams->mode == DATAGRAM_KERNEL_ONLY &&
+                 !datagrams->lent;
+    if (whole)
+        open = take_as_asked(sock, io) == STEP_DONE;
+    sock_unlock(sock, false);
+    if (open && io->result > 0)
+        self.fast_reads++;
+    for (long i = 0; open && i < io->result; i++)
+        sock_warm(sock, io->fd, io_batch(io)[i].msg_len);
+    return whole;
 }
 
 static NOINLINE unsigned ready_in_full(struct sock *sock, unsigned events, struct edges *edges)

@@ -1,6 +1,11 @@
+#include "base/settings.h"
 #include "sock/datagram.h"
 
 #define PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CONFIRM | MSG_EOR | MSG_BATCH)
+
+/* One batch in so many shows the paths of a hot socket where it sends. A prime, so that sockets
+ * which take turns on a thread all get theirs. */
+#define OFFER_EVERY 31
 
 uint32_t datagram_kernel_sends[1024];
 
@@ -35,6 +40,16 @@ static ALWAYS_INLINE bool is_plain(const struct datagrams *datagrams, const stru
            (io->size || io->call != IO_VECTOR);
 }
 
+static void note_kernel_result(struct sock *sock, const struct io *io)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+
+    datagrams->sent_fast = false;
+    if (datagrams->peer.port) /* it may have drawn an error, which comes before any data */
+        store_relaxed(&sock->kernel_due, true);
+    sock_count(sock, io);
+}
+
 /* Releases the lock. `offered` says that the flows have refused the datagram. */
 static NOINLINE enum io_status send_by_kernel(struct sock *sock, struct io *io,
                                               const struct datagram_name *to, bool offered)
@@ -48,13 +63,10 @@ static NOINLINE enum io_status send_by_kernel(struct sock *sock, struct io *io,
     if (open) {
         if (!more && io->result >= 0 && (io->size || io->call != IO_VECTOR))
             datagrams->corked = false;
-        datagrams->sent_fast = false;
-        if (datagrams->peer.port) /* it may have drawn an error, which comes before any data */
-            store_relaxed(&sock->kernel_due, true);
         each_flow (flow, datagrams)
             if (offered && flow->path->sent_kernel)
                 flow->path->sent_kernel(flow, io->fd, to, io->result);
-        sock_count(sock, io);
+        note_kernel_result(sock, io);
     }
     sock_unlock(sock, true);
     if (open && io->result >= 0)
@@ -84,4 +96,36 @@ __attribute__((flatten)) enum io_status datagram_send(struct sock *sock, struct 
         return IO_DONE;
     }
     return send_by_kernel(sock, io, &to, offered);
+}
+
+static bool paths_want_batch(const struct sock *sock)
+{
+    static __thread uint32_t batches;
+
+    return sock->promoted || (sock->hot && (sock->insisted || !settings.promote_after ||
+                                            ++batches % OFFER_EVERY == 0));
+}
+
+bool datagram_send_batch(struct sock *sock, struct io *io)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+
+    sock_lock(sock, true);
+    bool whole = table_get(io->fd) == &sock->file && !(io->flags & MSG_MORE) &&
+                 !datagrams->corked && !paths_want_batch(sock);
+    bool open = whole && sock_call_kernel(sock, io, &io->result);
+    if (open && io->result < 0)
+        note_kernel_result(sock, io);
+    for (long i = 0; open && i < io->result; i++) {
+        struct io one = datagram_of_batch(io, i);
+        struct datagram_name to = {0};
+
+        destination_of(datagrams, one.message, &to);
+        fetch_add(datagram_sends_to(to.address.port), 1);
+        note_kernel_result(sock, &one);
+    }
+    sock_unlock(sock, true);
+    for (long i = 0; open && i < io->result; i++)
+        sock_warm(sock, io->fd, io_batch(io)[i].msg_len);
+    return whole;
 }

@@ -20,6 +20,7 @@ enum io_call {
     IO_VECTOR,   /* readv, writev */
     IO_SOCKET,   /* recvfrom, sendto */
     IO_MESSAGE,  /* recvmsg, sendmsg */
+    IO_BATCH,    /* recvmmsg, sendmmsg: `message` is the first, and `size` their count */
     IO_TRANSFER, /* sendfile or splice to the socket: only the kernel has the bytes */
 };
 
@@ -53,6 +54,11 @@ enum io_status {
     IO_POLL, /* the kernel call cannot do the waiting: poll for the socket, then come back */
 };
 
+static inline struct mmsghdr *io_batch(const struct io *io)
+{
+    return container_of(io->message, struct mmsghdr, msg_hdr);
+}
+
 static ALWAYS_INLINE long io_whole_call(const struct io *io)
 {
     struct msghdr *message = io->message;
@@ -72,6 +78,9 @@ static ALWAYS_INLINE long io_whole_call(const struct io *io)
         return real(recvfrom)(fd, iov->iov_base, iov->iov_len, io->flags,
                               (struct sockaddr *)message->msg_name,
                               message->msg_name ? &message->msg_namelen : NULL);
+    case IO_BATCH:
+        return io->sending ? real(sendmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags)
+                           : real(recvmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags, NULL);
     case IO_TRANSFER:
         if (io->transfer->splices)
             return real(splice)(io->transfer->from, io->transfer->offset, fd, NULL, io->size,

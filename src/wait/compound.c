@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "sock/datagram.h"
 #include "wait/wait.h"
 
 static ALWAYS_INLINE long run_message(struct sock *sock, struct io *io, struct msghdr *message)
@@ -26,13 +27,31 @@ long wait_message(struct sock *sock, struct io io, struct msghdr *message)
     return run_message(sock, &io, message);
 }
 
+/* A batch that is split costs a system call for each datagram that takes the kernel. */
+static bool run_whole(struct sock *sock, struct io io, struct mmsghdr *messages, unsigned count,
+                      long *result)
+{
+    io.call = IO_BATCH;
+    io.message = &messages->msg_hdr;
+    io.size = count;
+
+    bool whole = sock->ops == &datagram_ops && count &&
+                 (io.sending ? datagram_send_batch : datagram_receive_batch)(sock, &io);
+    *result = io.result;
+    return whole;
+}
+
 long wait_send_many(struct sock *sock, int fd, struct mmsghdr *messages, unsigned count, int flags)
 {
+    const struct io each = {.fd = fd, .flags = flags, .call = IO_MESSAGE, .sending = true};
     unsigned done = 0;
+    long result;
 
+    if (run_whole(sock, each, messages, count, &result))
+        return result;
     while (done < count) {
-        struct io io = {.fd = fd, .flags = flags, .call = IO_MESSAGE, .sending = true};
-        long result = run_message(sock, &io, &messages[done].msg_hdr);
+        struct io io = each;
+        result = run_message(sock, &io, &messages[done].msg_hdr);
         if (result < 0)
             return done ?: result;
         messages[done++].msg_len = (unsigned)result;
@@ -49,7 +68,11 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
     uint64_t deadline = timeout ? clock_now() + clock_from_timespec(*timeout) : 0;
     unsigned done = 0;
     int error = 0;
+    long result;
 
+    if (!timeout &&
+        run_whole(sock, (struct io){.fd = fd, .flags = flags}, messages, count, &result))
+        return result;
     /* Here the kernel gives a stream's error before its unread bytes. */
     if (sock->ops == &stream_ops && !(flags & MSG_ERRQUEUE))
         sock->ops->get_option(sock, fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
@@ -59,7 +82,7 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
         int these =
             (flags & ~MSG_WAITFORONE) | (done && (flags & MSG_WAITFORONE) ? MSG_DONTWAIT : 0);
         struct io io = {.fd = fd, .flags = these, .call = IO_MESSAGE};
-        long result = run_message(sock, &io, &messages[done].msg_hdr);
+        result = run_message(sock, &io, &messages[done].msg_hdr);
         if (result < 0)
             return done ?: result;
         messages[done++].msg_len = (unsigned)result;
