@@ -141,6 +141,15 @@ static inline void lane_unclaim(struct lane *lane, uint64_t head, uint64_t kerne
     store_release(&lane->head, head);
 }
 
+/* For the reader: how many of the claimed bytes it has already had through the kernel. */
+static inline uint64_t lane_claim_read(const struct lane *lane)
+{
+    int64_t came =
+        (int64_t)(load_relaxed(&lane->kernel_read) - load_relaxed(&lane->kernel_sent_at_claim));
+
+    return came > 0 ? (uint64_t)came : 0;
+}
+
 /* For the reader, once the kernel's stream has ended: lifts a dead sender's claim, skipping the
  * claimed bytes that came through the kernel. */
 static inline void lane_break_claim(struct lane *lane)
@@ -150,6 +159,5 @@ static inline void lane_break_claim(struct lane *lane)
     if (!(head & LANE_CLAIM))
         return;
     uint64_t unread = load_acquire(&lane->tail) - (head & ~LANE_CLAIM);
-    uint64_t came = load_relaxed(&lane->kernel_read) - load_relaxed(&lane->kernel_sent_at_claim);
-    compare_swap(&lane->head, head, (head & ~LANE_CLAIM) + min_u64(came, unread));
+    compare_swap(&lane->head, head, (head & ~LANE_CLAIM) + min_u64(lane_claim_read(lane), unread));
 }

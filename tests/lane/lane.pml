@@ -137,7 +137,14 @@ inline look()
 {
     atomic { h = head; claimed = claim }
     t = tail;
-    older = kernel_sent > kernel_read
+    older = kernel_sent > kernel_read;
+    atomic {
+        if
+        :: claimed && kernel_read - kernel_sent_at_claim >= t - h ->
+           h = t; claimed = false; older = false
+        :: else
+        fi
+    }
 }
 
 proctype reader() provided (!reader_dead)

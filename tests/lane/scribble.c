@@ -266,3 +266,21 @@ TEST_ENDS_EACH(stalling_peer_does_not_hold_up_calls_that_must_not_block, stalls)
     if (row->stall == hold_a_claim)
         CHECK_EQ(poll_one(fd, POLLIN, 0), 0);
 }
+
+/* An honest sender can be preempted here, by the very reader that its write-back has woken. */
+TEST_ENDS(close_is_clean_once_all_claimed_bytes_are_read)
+{
+    int fd = ends_connect();
+    if (is_client()) {
+        struct shared shared = meet_honestly(fd);
+        meet();
+        hold_a_claim(shared.lanes);
+        send_pattern(fd, 0, 1);
+        recv_end_of_stream(fd);
+        return;
+    }
+    CHECK_EQ(shunt_promote(fd, PATIENCE_MS), 0);
+    meet();
+    recv_pattern(fd, 0, 1);
+    OK(close(fd));
+}

@@ -14,6 +14,8 @@ target_compile_definitions(tcp_cases PRIVATE ECHO_PROGRAM="$<TARGET_FILE:tcp_ech
                            INLINE_PROGRAM="$<TARGET_FILE:tcp_inline>")
 
 shunt_test(tcp tcp_cases MODES kernel both client server ARGS --jobs 8 -long_*)
+shunt_test(tcp_guarded tcp_cases MODES both ENV TEST_GUARDED=1
+           ARGS --jobs 8 stream_* close_* exit_* epoll_* signal_* -stream_survives)
 shunt_test(tcp_jemalloc tcp_cases MODES both ARGS startup_* stream_arrives_* threads_keep_*
            ENV LD_PRELOAD=libjemalloc.so.2:$<TARGET_FILE:libshunt> LABELS outside)
 shunt_test(tcp_long tcp_cases ARGS --timeout 500 long_* LABELS long)

@@ -138,7 +138,7 @@ RUNS(run_by_popen, pclose(popen("cat <&" PASSED_TEXT " >&" PASSED_TEXT, "r")))
 
 static void exec_fails(int fd)
 {
-    CHECK_ERRNO(execv("/nonexistent", cat_words), ENOENT);
+    CHECK_ERRNO(execv("/proc/nonexistent", cat_words), ENOENT);
     echo(fd);
 }
 

@@ -56,6 +56,9 @@ static NOINLINE enum view_state look_closely(struct local_stream *stream, struct
         *look = (struct lane_look){0};
         return VIEW_SAFE;
     }
+    /* The reader that a write-back wakes often runs before its sender can lift the claim. */
+    if (look->claimed && lane_claim_read(in->lane) >= look->unread)
+        *look = (struct lane_look){.head = look->head + look->unread, .status = look->status};
     if (look->claimed) {
         look->unread = 0;
         return dead || stream->flow.stalled ? VIEW_SAFE : VIEW_BUSY;

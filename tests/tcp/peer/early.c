@@ -2,6 +2,7 @@
 #include "support/net.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 /* The cases may point these at fork handlers of their own. */
 __attribute__((visibility("default"))) void (*early_prepare)(void), (*early_child)(void);
@@ -21,6 +22,10 @@ static void child(void)
 __attribute__((constructor)) static void start(void)
 {
     pthread_atfork(prepare, NULL, child);
+    /* As with a JIT, the audit can then vouch for nothing, and every send has the guard. */
+    if (getenv("TEST_GUARDED"))
+        CHECK(mmap(NULL, 1, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+              MAP_FAILED);
     if (!getenv("TEST_EARLY"))
         return;
     struct pair pair = tcp_pair();
