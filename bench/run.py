@@ -2,7 +2,8 @@
 """Measures Shunt beside its baselines, and writes the figures into docs/performance.md.
 
 Each file in sections/ fills the block of its name in that page, with a table of its ROWS, or else
-with what its report() returns. What is not measured stays as it is."""
+with what its report() returns. What is not measured stays as it is. A section that sets LONG runs
+only when it is named."""
 
 import argparse
 import importlib
@@ -10,7 +11,10 @@ import os
 import platform
 import re
 import sys
+import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
@@ -43,6 +47,16 @@ def old_lines(block: str, row: Row) -> str:
     return found[0] if found else ""
 
 
+@contextmanager
+def attempt(name: str, failed: list[str]) -> Iterator[None]:
+    """One tool's failure does not lose the rest of a long run."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+        failed.append(name)
+
+
 def measure_rows(name: str, rows: list[Row], chosen: list[str], failed: list[str]) -> None:
     last: dict[Side, Sample] = {}
     block = read_block(name)
@@ -50,14 +64,10 @@ def measure_rows(name: str, rows: list[Row], chosen: list[str], failed: list[str
     for row in rows:
         if f"{name}/{row.name}" not in chosen:
             continue
-        try:
+        with attempt(f"{name}/{row.name}", failed):
             lines[row.name] = markdown(measure_row(row, last))
-        except (AssertionError, OSError):
-            traceback.print_exc()
-            failed.append(f"{name}/{row.name}")
-            continue
-        print(lines[row.name], end="", flush=True)
-        write_block(name, markdown([], HEADING) + "".join(lines.values()))
+            print(lines[row.name], end="", flush=True)
+            write_block(name, markdown([], HEADING) + "".join(lines.values()))
 
 
 def names_in(name: str, section: ModuleType) -> list[str]:
@@ -82,8 +92,9 @@ def main() -> None:
     sections = {file.stem: importlib.import_module(f"sections.{file.stem}")
                 for file in sorted(HERE.glob("sections/[a-z]*.py"))}
     names = [each for name, section in sections.items() for each in names_in(name, section)]
+    usual = [name for name, section in sections.items() if not hasattr(section, "LONG")]
     chosen = []
-    for pattern in arguments.patterns or ["*"]:
+    for pattern in arguments.patterns or (sections if arguments.list else usual):
         matches = [name for name in names
                    if fnmatch(name, pattern) or fnmatch(name, f"{pattern}/*")]
         chosen += matches or sys.exit(f"nothing is named {pattern}: see --list")
@@ -97,13 +108,16 @@ def main() -> None:
         if not set(chosen) & set(names_in(name, section)):
             continue
         print(f"\n## {name}", flush=True)
+        began = time.monotonic()
         if hasattr(section, "ROWS"):
             print(markdown([], HEADING), end="", flush=True)
             measure_rows(name, section.ROWS, chosen, failed)
         else:
             read_block(name)
-            print(text := section.report(), flush=True)
-            write_block(name, text)
+            with attempt(name, failed):
+                print(text := section.report(), flush=True)
+                write_block(name, text)
+        print(f"({time.monotonic() - began:.0f} s)")
     write_block("machine", describe_machine())
     sys.exit(f"could not measure {', '.join(failed)}" if failed else None)
 

@@ -1,13 +1,17 @@
 """Every interface, size, crowd and gap, ranked by its speed against the kernel's."""
 
+import os
+import re
 import statistics
 from dataclasses import dataclass
 from itertools import product
 
-from rows import (Run, Sample, Workload, digits, markdown, medians, show, show_distance, speedup,
-                  take_turns)
+from hosts import SHARED, Across
+from rows import (Measure, Run, Sample, Workload, digits, markdown, medians, show, show_distance,
+                  speedup, take_turns)
 
 LEAST = 0.95
+WIRE = "wire: "
 WAITS = ("block", "spin", "poll", "select", "epoll", "edge")
 SENDS = ("send", "writev", "mmsg", "sendfile", "splice")
 TESTS = ("pingpong", "stream")
@@ -42,6 +46,15 @@ def udp_cells() -> list[str]:
     return [f"protocol=udp {cell}" for cell in cells]
 
 
+def wire_cells() -> list[str]:
+    """Between two hosts on a veth pair, which needs root."""
+    shapes = ("size=333", "wait=poll send=writev size=1300", "wait=edge send=mmsg size=37",
+              "wait=epoll connections=20 size=200", "size=20000")
+    cells = [f"test={test} {shape}" for test, shape in product(TESTS, shapes)] + ["gap=1000"]
+    return [f"{WIRE}protocol={protocol} {cell} warm=200"
+            for protocol, cell in product(("tcp", "udp"), cells) if os.geteuid() == 0]
+
+
 @dataclass
 class Cell:
     axes: str
@@ -66,14 +79,20 @@ class Cell:
 
 
 def measure(axes: str, rounds: int) -> Cell:
-    work = Workload(f"warm={60 if rounds == 1 else 120} time={60 if rounds == 1 else 150} {axes}")
-    return Cell(axes, *map(medians, take_turns([(work, ()), (work, None)], rounds)))
+    """Only promotion needs the longest warming."""
+    def work(words: str) -> Measure:
+        words = f"{'warm=60 time=60' if rounds == 1 else 'warm=120 time=150'} {words}"
+        return Across(words.replace(WIRE, "")) if WIRE in words else Workload(words)
+
+    sides = [(work(axes), SHARED if WIRE in axes else ()),
+             (work(re.sub(r"warm=\d{4,}", "warm=500", axes)), None)]
+    return Cell(axes, *map(medians, take_turns(sides, rounds)))
 
 
 def report() -> str:
     """One short look at a cell is noisy, so those that come out slow get three longer ones."""
     cells = []
-    for axes in tcp_cells() + udp_cells():
+    for axes in tcp_cells() + udp_cells() + wire_cells():
         cell = measure(axes, 1)
         cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 3))
         print(markdown([cells[-1].line()]), end="", flush=True)

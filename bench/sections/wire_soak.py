@@ -6,6 +6,8 @@ from rows import Run, markdown
 from sections.wire import feed
 from stage import Stage
 
+LONG = True
+
 
 def report() -> str:
     minute = 1 if Run.quick else 60

@@ -30,8 +30,8 @@ static size_t used;
 
 void ring_open(void)
 {
-    used = axes.test == TEST_PINGPONG && axes.size <= 1024 ? 16 * 1024
-           : axes.size < BULK_LEAST                        ? RING_SIZE / 4
+    used = axes.test == TEST_PINGPONG && axes.size <= 1024 ? RING_SIZE / 64
+           : axes.size <= 64                               ? RING_SIZE / 4
                                                            : RING_SIZE;
     rings = mmap(NULL, 2 * sizeof *rings, PROT_READ | PROT_WRITE,
                  MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
