@@ -54,8 +54,8 @@ static void settle(struct keeper_event *event)
     struct held *held = container_of(event, struct held, retry);
 
     if (restore(held)) {
-        repair_replay(&held->frozen);
         repair_probe(held->frozen.fd, false);
+        repair_replay(&held->frozen);
     } else if (clock_now() < held->give_up_at) {
         keeper_at(event, clock_now() + RETRY_INTERVAL);
         return;
@@ -126,10 +126,10 @@ static int act_on(struct list *bucket, struct held *held, enum connection_op op)
             adopt(held);
             return 0;
         }
-        repair_replay(&held->frozen);
         /* The kernel does not know that an ACK is owed, and a probe is one. */
         if (held->frozen.connection->tcp.receive.ack_at != FOREVER)
             repair_probe(held->frozen.fd, false);
+        repair_replay(&held->frozen);
         release(held);
         return 0;
     case CONNECTION_ABORT:

@@ -150,11 +150,12 @@ struct stream_path {
     void (*meet)(struct flow *flow, int fd);
 
     /* Optional, for an exclusive path that takes both sides from the kernel at once and leaves the
-     * real socket **frozen**: it may be neither read nor written, and while this call or a retreat
-     * rebuilds it, it looks closed. Both; called again and again while the flow is meeting. It may
-     * open the flow only if `undisturbed`: no thread waits in the kernel for the socket. Such a
-     * path never sees start_send, start_receive, sent_kernel or read_kernel. */
-    void (*seize)(struct flow *flow, int fd, bool undisturbed);
+     * real socket **frozen**: it may be neither read nor written, and while `seize` or a retreat
+     * rebuilds it, it looks closed. Such a path never sees start_send, start_receive, sent_kernel
+     * or read_kernel. While the flow is meeting, `may_seize` is asked again and again, with neither
+     * lock. `seize` follows, with both, when no thread waits in the kernel for the socket. */
+    bool (*may_seize)(struct flow *flow, int fd);
+    void (*seize)(struct flow *flow, int fd);
     /* With seize, on the sending side. The first follows an option that the real socket has taken;
      * for any that `honours` denies, the flow retreats beforehand. The last corrects what the real
      * socket has answered. */

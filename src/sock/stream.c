@@ -129,7 +129,6 @@ static void meet(struct sock *sock, int fd)
 
     if (flow && !sock->promoted && flow->path->meet)
         flow->path->meet(flow, fd);
-    /* A program that is mostly inside calls is undisturbed only between them. */
     if (flow && !sock->promoted && flow->path->seize && !signal_in_handler()) {
         lock_take(&table_lock);
         if (table_get(fd) == &sock->file && sock->hot && !sock->promoted)
@@ -188,16 +187,18 @@ static void seize(struct sock *sock)
     struct flow *flow = stream_of(sock)->flow;
     int fd = checked(stream_of(sock), sock->stats.fd);
 
+    if (!flow->path->may_seize(flow, fd))
+        return;
     sock_change_begin(sock);
     /* Announce before looking for a poller. note_poller() does the reverse. */
     store_fenced(&sock->frozen, true);
     const struct thread *poller = load_relaxed(&sock->poller);
-    bool undisturbed = !sock->send.in_kernel && !sock->receive.in_kernel &&
-                       !(poller && load_relaxed(&poller->polling));
-    if (undisturbed)
+    if (!sock->send.in_kernel && !sock->receive.in_kernel &&
+        !(poller && load_relaxed(&poller->polling))) {
         begin_rebuild(sock);
-    flow->path->seize(flow, fd, undisturbed);
-    fetch_add(&sock_rebuilds, undisturbed);
+        flow->path->seize(flow, fd);
+        fetch_add(&sock_rebuilds, 1);
+    }
     sock->frozen = flow->state == FLOW_OPEN;
     if (sock->frozen) {
         sock->send.started = sock->receive.started = sock->own_output = true;
@@ -245,7 +246,7 @@ static bool tick(struct sock *sock, uint64_t now)
     if (!sock->promoted)
         follow_meeting(sock, now);
     if (!sock->promoted)
-        return stream->flow && stream->flow->path->seize;
+        return false;
 
     struct flow *flow = stream->flow;
     if (now >= stream->firewall_at + FIREWALL_PERIOD && !sock->lent) {

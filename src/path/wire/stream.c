@@ -49,6 +49,7 @@ static struct flow *open_stream(int fd, const struct stream_ends *ends, const st
 {
     struct wire_stream *stream = heap_get(&streams);
 
+    (void)fd;
     if (!stream)
         return NULL;
     stream->flow = *header;
@@ -56,18 +57,15 @@ static struct flow *open_stream(int fd, const struct stream_ends *ends, const st
     stream->process_generation = stats.generation;
     stream->deadline = FOREVER;
     stream->tap.ops = &wire_stream_tap_ops;
-
-    enum reason reason = wire_claim(&stream->tap, fd);
-    if (reason) {
-        stream->flow.reason = reason;
-        stream->flow.state = FLOW_FAILED;
-    } else {
-        stream->opened_at = clock_now();
-        stream->generation = wire_generation();
-        stream->segments_in = kernel_info(fd).tcpi_segs_in;
-        wire_learn(&stream->tap);
-    }
+    stream->opened_at = clock_now();
     return &stream->flow;
+}
+
+static void doubt_admission(struct wire_stream *stream, int fd)
+{
+    stream->generation = wire_generation();
+    stream->segments_in = kernel_info(fd).tcpi_segs_in;
+    stream->probed_at = 0;
 }
 
 /* The firewall must have let a packet out, which gave us the route, and one in. A probe and its
@@ -78,6 +76,18 @@ static enum reason await_admission(struct wire_stream *stream, int fd)
 
     if (!process_is_clean() && audit_verdict() != VERDICT_PENDING)
         return REASON_UNSEEN;
+    /* Descriptors come from the keeper, which is for the program's own calls: see wire_open(). */
+    if (self.is_library)
+        return now - stream->opened_at < 2 * MEETING_PATIENCE ? REASON_MEETING : REASON_COLD;
+    if (!stream->tap.slot) {
+        enum reason reason = wire_claim(&stream->tap, fd);
+        if (reason)
+            return reason;
+        now = stream->opened_at = clock_now();
+        doubt_admission(stream, fd);
+    }
+    if (!generation_holds(stream->generation))
+        doubt_admission(stream, fd);
     if (now - stream->probed_at >= PROBE_INTERVAL) {
         stream->probed_at = now;
         wire_learn(&stream->tap);
@@ -88,15 +98,11 @@ static enum reason await_admission(struct wire_stream *stream, int fd)
     wire_pump();
     if (stream->translated)
         return REASON_TRACKED;
-    if (!generation_holds(stream->generation)) {
-        stream->generation = wire_generation();
-        stream->segments_in = kernel_info(fd).tcpi_segs_in;
-        stream->probed_at = 0;
-    }
-    if (wire_stream_has_route(stream) && kernel_info(fd).tcpi_segs_in != stream->segments_in &&
-        process_is_clean())
+    bool admitted = generation_holds(stream->generation) && wire_stream_has_route(stream) &&
+                    kernel_info(fd).tcpi_segs_in != stream->segments_in;
+    if (admitted && process_is_clean())
         return REASON_NONE;
-    if (now - stream->opened_at < MEETING_PATIENCE)
+    if (admitted || now - stream->opened_at < MEETING_PATIENCE)
         return REASON_MEETING;
     return stream->route.expires ? REASON_SILENT : REASON_OFF_WIRE;
 }
@@ -134,21 +140,26 @@ static enum reason take_over(struct wire_stream *stream, int fd)
     return REASON_NONE;
 }
 
-static void seize(struct flow *flow, int fd, bool undisturbed)
+static bool may_seize(struct flow *flow, int fd)
 {
     struct wire_stream *stream = wire_stream_of(flow);
     enum reason reason = await_admission(stream, fd);
 
-    if (!reason && !undisturbed)
-        reason = clock_now() - stream->opened_at < MEETING_PATIENCE ? REASON_MEETING : REASON_COLD;
-    if (reason == REASON_MEETING)
-        return;
-    if (!reason) {
-        wire_stop_learning(&stream->tap);
-        lock_take(&wire_lock);
-        reason = take_over(stream, fd);
-        lock_release(&wire_lock);
+    if (reason && reason != REASON_MEETING) {
+        flow->reason = reason;
+        flow->state = FLOW_FAILED;
     }
+    return !reason;
+}
+
+static void seize(struct flow *flow, int fd)
+{
+    struct wire_stream *stream = wire_stream_of(flow);
+
+    wire_stop_learning(&stream->tap);
+    lock_take(&wire_lock);
+    enum reason reason = take_over(stream, fd);
+    lock_release(&wire_lock);
     flow->reason = reason;
     flow->state = reason ? FLOW_FAILED : FLOW_OPEN;
     if (!reason) {
@@ -296,6 +307,7 @@ const struct stream_path wire_stream_path = {
     .id = SHUNT_PATH_WIRE,
     .exclusive = true,
     .open = open_stream,
+    .may_seize = may_seize,
     .seize = seize,
     .send = wire_stream_send,
     .push = wire_stream_push,

@@ -19,10 +19,10 @@ struct wire_stream {
     bool cork;       /* the program's option; the engine's also stands for MSG_MORE */
     struct connection *connection; /* NULL until it is taken over */
     uint64_t deadline;             /* the engine's */
-    uint64_t now; /* the last time that it was told */
+    uint64_t now;                  /* the last time that it was told */
     struct wire_route route;
 
-    bool called, away;   /* whether the program has come since the last tick, and the one before */
+    bool called, away; /* whether the program has come since the last tick, and the one before */
     uint8_t looks;
     struct link hurried; /* under wire_lock */
     size_t size;         /* of the connection's memory */
