@@ -102,9 +102,9 @@ static enum reason await_admission(struct wire_stream *stream, int fd)
                     kernel_info(fd).tcpi_segs_in != stream->segments_in;
     if (admitted && process_is_clean())
         return REASON_NONE;
-    if (admitted || now - stream->opened_at < MEETING_PATIENCE)
-        return REASON_MEETING;
-    return stream->route.expires ? REASON_SILENT : REASON_OFF_WIRE;
+    if (!stream->route.expires && now - stream->opened_at >= 2 * PROBE_INTERVAL)
+        return REASON_OFF_WIRE;
+    return admitted || now - stream->opened_at < MEETING_PATIENCE ? REASON_MEETING : REASON_SILENT;
 }
 
 /* Under wire_lock, so that what the tap takes meanwhile waits for the engine. */
