@@ -62,3 +62,6 @@ for _ in {1..500}; do ip link set eth0 xdpdrv obj other.o sec xdp 2>/dev/null &&
 ping_pong 7200 ./shunt run --promote-after 1 --wire eth0:dedicated 2>warning
 grep -q 'eth0 has an XDP program' warning
 ip link show eth0 | grep -q 'name other'
+
+./shunt bench --json --wire veth protocol=udp warm=50 time=20 >result
+[[ $(grep -c '"latency":' result) == 3 ]]

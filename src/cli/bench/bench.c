@@ -4,13 +4,16 @@
 #include <jansson.h>
 #include <net/if.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/text.h"
+#include "base/settings.h"
+#include "cli/bench/hosts.h"
 #include "cli/command.h"
+#include "cli/keeper.h"
 #include "cli/preload.h"
 
 #define WORKLOAD "shunt-workload"
@@ -18,16 +21,17 @@
 static const struct carrier {
     const char *name, *title;
     char *axes[6];
-    bool under_shunt;
+    bool under_shunt, one_host;
 } carriers[] = {
-    {"kernel-blocking", "kernel, blocking", {NULL}, false},
-    {"kernel-spinning", "kernel, spinning", {"wait=spin"}, false},
-    {"unix", "Unix sockets", {"protocol=unix"}, false},
-    {"shunt", "Shunt", {NULL}, true},
+    {"kernel-blocking", "kernel, blocking", {NULL}, false, false},
+    {"kernel-spinning", "kernel, spinning", {"wait=spin"}, false, false},
+    {"unix", "Unix sockets", {"protocol=unix"}, false, true},
+    {"shunt", "Shunt", {NULL}, true, false},
     {"floor",
      "floor: a bare ring",
      {"protocol=ring", "wait=spin", "send=send", "connections=1", "idle=0", "threads=1"},
-     false},
+     false,
+     true},
 };
 
 enum {
@@ -100,20 +104,24 @@ static bool has_axis(char *const *words, const char *axis)
 }
 
 static _Noreturn void become_workload(const struct carrier *carrier, const struct work *work,
-                                      int count, char **operands)
+                                      char *role, int count, char **operands)
 {
     char **words =
-        must(calloc(count + COUNT_OF(work->axes) + COUNT_OF(carrier->axes) + 3, sizeof *words));
+        must(calloc(count + COUNT_OF(work->axes) + COUNT_OF(carrier->axes) + 6, sizeof *words));
 
     if (!(words[0] = preload_find(WORKLOAD)))
         fail(EXIT_FAILURE, WORKLOAD " is missing from beside the library");
-    char **end = append(words + 1, operands, count);
+    /* Attaching to the wire takes a while. */
+    char *across[] = {role, "address=" HOSTS_SERVER_ADDRESS, "warm=500"};
+    char **end = append(append(words + 1, across, COUNT_OF(across)), operands, count);
     end = append(end, work->axes, COUNT_OF(work->axes));
     if (work == &works[BULK] && has_axis(operands, "protocol=udp"))
         *end++ = "size=65507";
     append(end, carrier->axes, COUNT_OF(carrier->axes));
 
     unsetenv("LD_PRELOAD");
+    if (carrier->under_shunt && role)
+        keeper_start();
     if (carrier->under_shunt)
         preload_library();
     execv(words[0], words);
@@ -124,19 +132,26 @@ static json_t *measure(const struct carrier *carrier, const struct work *work, i
                        char **operands)
 {
     int output[2], status;
-    pid_t child;
+    bool across = settings.wire[0];
+    pid_t child, server = 0;
 
     fflush(stdout);
-    if (pipe2(output, O_CLOEXEC) != 0 || (child = fork()) < 0)
+    if (across && (server = fork()) == 0) {
+        hosts_enter_server();
+        become_workload(carrier, work, "role=server", count, operands);
+    }
+    if (server < 0 || pipe2(output, O_CLOEXEC) != 0 || (child = fork()) < 0)
         fail(EXIT_FAILURE, "cannot start the workload: %s", strerror(errno));
     if (child == 0) {
         dup2(output[1], STDOUT_FILENO);
-        become_workload(carrier, work, count, operands);
+        become_workload(carrier, work, across ? "role=client" : NULL, count, operands);
     }
     close(output[1]);
     json_t *result = json_loadfd(output[0], 0, NULL);
     close(output[0]);
     waitpid(child, &status, 0);
+    if (server && kill(server, SIGKILL) == 0)
+        waitpid(server, NULL, 0);
     if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_USAGE)
         exit(EXIT_USAGE);
     if (!result)
@@ -181,7 +196,13 @@ static int bench(int count, char **operands)
     bool progress = isatty(STDERR_FILENO);
 
     enter_private_network();
+    if (settings.wire[0])
+        hosts_make();
     for (const struct carrier *carrier = carriers; step < steps; carrier++) {
+        if (carrier->one_host && settings.wire[0]) {
+            step += COUNT_OF(works);
+            continue;
+        }
         json_t *row = must(json_object());
 
         for (const struct work *work = works; work < works + COUNT_OF(works); work++) {
