@@ -37,7 +37,8 @@ TEST_ENDS_EACH(address_works, addresses)
 {
     if (is_server() && (strstr(row->connect, "192.") || strstr(row->connect, "2001:")))
         shell("ip link add near type veth peer name far; ip link set far up; ip link set near up;"
-              "ip address add 192.0.2.1/24 dev near; ip address add 2001:db8::1/64 dev near nodad");
+              "ip address add 192.0.2.1/24 dev near; ip address add 2001:db8::1/64 dev near nodad;"
+              "until ip -6 route show table local | grep -q 2001:db8::1; do sleep 0.01; done");
     int fd = connect_by(row->listen, row->connect, 5000);
     check_fast_exchange(fd);
     struct endpoint peer = {.size = sizeof peer.v6};

@@ -255,9 +255,11 @@ TEST_ENDS(long_10000_promoted_connections)
     hold_many(10000, true);
 }
 
-TEST_ENDS(long_35000_connections_are_each_reported)
+TEST_ENDS(long_up_to_35000_connections_are_each_reported)
 {
-    hold_many(35000, false);
+    struct rlimit descriptors;
+    OK(getrlimit(RLIMIT_NOFILE, &descriptors));
+    hold_many((int)min_u64(35000, descriptors.rlim_max - 5), false);
 }
 
 static uint64_t cpu_used(void)

@@ -163,3 +163,67 @@ TEST_ENDS_EACH(long_stream_stays_whole_under_stress, styles)
     for (unsigned round = first_seed(); round < first_seed() + round_count(200); round++)
         stress(row, round, 300);
 }
+
+static void await_and_receive(int fd, size_t size, unsigned *seed)
+{
+    dawdle(seed);
+    unsigned way = pick(seed, COUNT_OF(waiters));
+    if (waiters[way].wait != wait_in_recv && waiters[way].wait != wait_in_read)
+        CHECK_EQ(waiters[way].wait(fd), 1);
+    recv_pattern(fd, 0, size);
+}
+
+/* Both ends draw the same `script`. The last to speak leaves at once, in one of several ways. */
+static void converse(int fd, unsigned script, unsigned *seed)
+{
+    bool speaks = is_client();
+    shunt_set_spin((int)pick(seed, 20));
+    for (unsigned turns = 1 + pick(&script, 6); turns; turns--, speaks = !speaks) {
+        size_t size = pick_size(&script);
+        if (!speaks) {
+            await_and_receive(fd, size, seed);
+            continue;
+        }
+        dawdle(seed);
+        send_pattern(fd, 0, size);
+    }
+    if (speaks) {
+        recv_end_of_stream(fd);
+    } else if (pick(seed, 3) == 0) {
+        OK(shutdown(fd, SHUT_WR));
+        recv_end_of_stream(fd);
+    } else if (pick(seed, 3) == 0) {
+        raise(SIGKILL);
+    }
+}
+
+static void converse_often(unsigned rounds)
+{
+    int listener = is_server() ? tcp_listen(server_host(), 0) : -1;
+    int port = (int)trade(is_server() ? port_of(listener) : 0);
+    for (unsigned round = first_seed(); round < first_seed() + rounds; round++) {
+        test_note("TEST_SEED=%u", round);
+        IN_CHILD (child) {
+            unsigned seed = (round * 2 + is_client()) * 2654435761u;
+            int fd =
+                is_server() ? OK(accept(listener, NULL, NULL)) : tcp_connect(server_host(), port);
+            set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+            ends_promote(fd);
+            converse(fd, round * 40503u, &seed);
+            if (pick(&seed, 2))
+                OK(close(fd));
+        }
+        int status = reap(child);
+        CHECK(status == 0 || status == 128 + SIGKILL);
+    }
+}
+
+TEST_ENDS(conversations_end_cleanly)
+{
+    converse_often(round_count(60));
+}
+
+TEST_ENDS(long_run_of_conversations_ends_cleanly)
+{
+    converse_often(round_count(10000));
+}
