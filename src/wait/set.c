@@ -42,7 +42,7 @@ static void remove_watch(struct watch *watch)
     watch_unplug(watch);
     watch_unindex(watch);
     if (!watch->sock->file.descriptors)
-        set_note_entry(set, watch->watcher.fd, NULL);
+        entries_forget(&set->entries, watch->watcher.fd);
     list_remove(&set->members, &watch->member);
     watch->sock->watcher = NULL;
     watch->sock = NULL;
@@ -180,6 +180,7 @@ static void closed(struct file *file, int fd, bool open)
     set_lock(set);
     set->serial++;
     set_free_tables(set);
+    entries_clear(&set->entries);
     set_unlock(set);
     biased_forget(&set->lock, HOLD_SET);
     set_count -= !set->opaque;
@@ -232,7 +233,7 @@ static long control_kernel(int set_fd, int operation, int fd, struct epoll_event
     return sys(epoll_ctl, set_fd, operation, fd, event);
 }
 
-/* The kernel's events are told apart by their data alone, so no two entries may share it. */
+/* Another entry is about to have this data: see entries.h. */
 static void give_up_data(struct set *set, uint64_t data, const struct watch *keeper)
 {
     struct watch *other = watch_find(set, data);
@@ -366,8 +367,10 @@ long wait_epoll_control(int set_fd, int operation, int fd, struct epoll_event *e
         give_up_data(set, event->data.u64, NULL);
     long result = watch ? control_watch(watch, operation, event)
                         : control_kernel(set_fd, operation, fd, event);
-    if (!result)
-        set_note_entry(set, fd, removing ? NULL : event);
+    if (!result && removing)
+        entries_forget(&set->entries, fd);
+    else if (!result)
+        entries_note(&set->entries, fd, event->data.u64);
     set_unlock(set);
     return result;
 }

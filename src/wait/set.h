@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "wait/entries.h"
 #include "wait/poll.h"
 #include "wait/spin.h"
 #include "wait/wait.h"
@@ -64,9 +65,6 @@ struct set {
     size_t tap_count, tap_room;
     struct watch **index;
     size_t indexed, index_size;
-    uint64_t *labels; /* by descriptor: see label.c */
-    size_t label_room;
-    bool labels_lost;
     uint32_t plugged;
     uint32_t sleepers;
     bool asleep; /* the bells say so */
@@ -77,6 +75,7 @@ struct set {
     /* These outlive the set. */
     struct biased lock;
     uint32_t serial;
+    struct entries entries;
     void *pool_link;
 };
 
@@ -142,12 +141,6 @@ void watch_set_ringing(struct watch *watch, bool ringing);
 void watch_send_back(struct watch *watch, enum reason reason);
 
 struct watch *watch_find(const struct set *set, uint64_t data);
-/* The entry for `fd` now has this data, or with NULL is gone. */
-void set_note_entry(struct set *set, int fd, const struct epoll_event *event);
-/* Whether another entry may have the watch's data. */
-bool watch_has_twin(const struct watch *watch);
-void set_free_labels(struct set *set);
-
 void watch_index(struct watch *watch);
 void watch_unindex(struct watch *watch);
 

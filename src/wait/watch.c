@@ -29,9 +29,7 @@ void watch_sync(struct watch *watch)
 
 static struct watch **bucket_of(const struct set *set, uint64_t data)
 {
-    size_t buckets = set->index_size / sizeof *set->index;
-
-    return &set->index[(data * UINT64_C(0x9e3779b97f4a7c15) >> 32) & (buckets - 1)];
+    return &set->index[data_bucket(data, set->index_size / sizeof *set->index)];
 }
 
 struct watch *watch_find(const struct set *set, uint64_t data)
@@ -82,7 +80,8 @@ void watch_index(struct watch *watch)
         return;
     if (set->indexed * sizeof *set->index >= set->index_size)
         grow_index(set);
-    if (!set->index || watch_find(set, watch->data) || watch_has_twin(watch)) {
+    if (!set->index || watch_find(set, watch->data) ||
+        entries_share(&set->entries, set->fd, watch->watcher.fd, watch->data)) {
         watch_send_back(watch, set->index ? REASON_EPOLL : REASON_RESOURCES);
         return;
     }
@@ -312,7 +311,6 @@ void set_mark_asleep(struct set *set, struct sleep_plan *plan, bool soon)
 
 void set_free_tables(struct set *set)
 {
-    set_free_labels(set);
     while (set->tap_count)
         heap_put(&tap_pool, set->taps[--set->tap_count].watches);
     if (set->taps)
