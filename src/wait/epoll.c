@@ -151,9 +151,17 @@ static bool is_echo(struct watch *watch, uint32_t events)
     return echo;
 }
 
-/* Takes in `count` events that the kernel has put behind those of the round. Returns whether any
- * was for something that no path would have told of. */
-static bool take_kernel_events(struct round *round, long count)
+/* While we came back from the kernel, another thread may have had a one-shot watch from its path,
+ * read the bytes that our event tells of, and armed it again. */
+static bool may_be_stale(const struct watch *watch, uint32_t asked_in)
+{
+    return (watch->wanted.events & EPOLLONESHOT) &&
+           watch->changed_in - asked_in <= watch->set->round - asked_in;
+}
+
+/* Takes in `count` events that the kernel, asked in that round, has put behind those of this one.
+ * Returns whether any was for something that no path would have told of. */
+static bool take_kernel_events(struct round *round, long count, uint32_t asked_in)
 {
     struct epoll_event *events = round->call->events;
     bool fruitful = false;
@@ -174,6 +182,8 @@ static bool take_kernel_events(struct round *round, long count)
                               : 0;
         wanted &= ~watch_own_events(watch);
         watch->real.fired = watch->real.events & EPOLLONESHOT;
+        if (unlikely(may_be_stale(watch, asked_in)) && (event.events & wanted))
+            event.events &= kernel_state(watch);
         if ((event.events & wanted) && !is_echo(watch, event.events))
             report(round, watch, event.events & wanted);
         if ((event.events & ~wanted) || watch->real.fired)
@@ -205,7 +215,7 @@ static long ask(struct round *round, uint64_t now)
         int room = call->most - round->count, before = round->count;
         count = sys(epoll_pwait, call->fd, call->events + round->count, room, 0);
         if (count > 0)
-            fruitful |= take_kernel_events(round, count);
+            fruitful |= take_kernel_events(round, count, set->round);
         if (count < room || round->count > before)
             break;
     }
@@ -255,7 +265,7 @@ static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout)
     set_mark_asleep(set, &plan, false);
     if (plan.grace)
         await_grace();
-    set->round++;
+    uint32_t asked_in = ++set->round;
     look(round);
     if (round->count) {
         set_mark_asleep(set, NULL, false);
@@ -280,7 +290,7 @@ static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout)
     set->round++;
     if (set->asleep)
         set_mark_asleep(set, NULL, false);
-    if (result > 0 && take_kernel_events(round, result))
+    if (result > 0 && take_kernel_events(round, result, asked_in))
         set->asking.fruitless = 0;
     set->paths_first = round->count == call->most;
     if (result >= 0)

@@ -300,6 +300,7 @@ static long control_watch(struct watch *watch, int operation, struct epoll_event
         watch->unsure = false;
     }
 
+    watch->changed_in = set->round;
     if (watch->plugged && !removing) {
         watch->reported = (struct edges){.arrivals = UINT64_MAX, .refusals = UINT64_MAX};
         watch_check_soon(watch);

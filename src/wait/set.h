@@ -35,6 +35,7 @@ struct watch {
 
     struct edges reported; /* when an edge-triggered watch last was */
     uint32_t round, slot;  /* its last event's place */
+    uint32_t changed_in;   /* the set's round at the last epoll_ctl() */
     uint32_t reported_at, streak;
     void *pool_link;
 };
