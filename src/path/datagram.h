@@ -45,6 +45,7 @@ struct datagram_socket {
     bool ipv6;                  /* AF_INET6, which may carry IPv4 too */
     bool stamps;                /* the program reads times of arrival */
     bool packet_info;           /* the program reads IP_PKTINFO */
+    bool shares_port;           /* SO_REUSEADDR or SO_REUSEPORT has been set */
     bool may_not_fragment;      /* the program has set how to treat the path's MTU */
 
     uint32_t kernel_reads; /* datagrams taken from the real socket; under the receiving lock */

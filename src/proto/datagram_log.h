@@ -19,6 +19,9 @@
 #define LOG_SIZE (UINT32_C(512) * 1024)
 #define LOG_MAX_PAYLOAD UINT32_C(65535)
 
+/* Bounds a walk through records, which a peer could lead in a circle. */
+#define LOG_RECORDS_MOST (LOG_SIZE / 16)
+
 enum log_state {
     LOG_EMPTY,
     LOG_PENDING,

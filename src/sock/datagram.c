@@ -55,6 +55,7 @@ static void describe(struct sock *sock, int fd)
 
     socket->receive_limit = (uint32_t)sys_option(fd, SOL_SOCKET, SO_RCVBUF);
     socket->device = (uint32_t)sys_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX);
+    socket->shares_port = datagrams->reuses;
     sock_name_of(SYS_getsockname, fd, &socket->local);
     if (!sock_name_of(SYS_getpeername, fd, &socket->peer))
         socket->peer = (struct address){0};
@@ -84,13 +85,13 @@ static void follow_flows(struct sock *sock, int fd)
         receives |= flow->carries && !flow->sends_only;
         listens |= flow->listens;
     }
-    if (!listens)
+    if (!listens || sock->leaving)
         datagram_give_back(datagrams, fd);
     if (!receives)
         datagrams->mode = DATAGRAM_KERNEL_ONLY;
-    else if (!listens)
+    else if (!listens || sock->leaving)
         datagrams->mode = DATAGRAM_MERGING;
-    else if (!datagrams->borrowed && !sock->leaving)
+    else if (!datagrams->borrowed)
         datagrams->mode = DATAGRAM_MUST_BORROW;
     sock->kernel_due = true;
 
@@ -157,17 +158,19 @@ static void close_flows(struct sock *sock, int fd, bool shared)
     datagrams->lent = datagrams->sent_fast = false;
 }
 
-/* A write-back lands behind what the kernel holds. A fork child can read the paths itself, so for
- * its sake one is asked for only if that keeps the order. */
+/* A write-back lands behind what the kernel holds. A fork child can read the paths itself, and an
+ * epoll set is woken by what the kernel holds, so for their sake one is asked for only if that
+ * keeps the order. */
 static bool wants_write_back(const struct sock *sock, int fd)
 {
     struct pollfd held = {fd, POLLIN, 0};
     enum reason reason = sock->pinned ?: sock->leaving;
 
-    if (reason == REASON_SHARED)
+    if (reason == REASON_SHARED || reason == REASON_EPOLL ||
+        (reason == REASON_SHUTDOWN && sock->file.share))
         return sys(ppoll, &held, 1, &(struct timespec){0}) == 0;
     return reason == REASON_HANDED || reason == REASON_INHERITED || reason == REASON_STDIO ||
-           reason == REASON_UNSEEN || reason == REASON_CALL || reason == REASON_EPOLL;
+           reason == REASON_UNSEEN || reason == REASON_CALL;
 }
 
 static enum retreat_result retreat(struct sock *sock, int fd)
@@ -188,11 +191,10 @@ static enum retreat_result retreat(struct sock *sock, int fd)
     return worst;
 }
 
-/* This process can still read the stranded datagrams, but the other must not see our options. */
+/* This process can still read the stranded datagrams, and no reset could tell the other. */
 static void abandon(struct sock *sock, int fd, bool surely)
 {
-    (void)surely;
-    datagram_give_back(datagrams_of(sock), fd);
+    (void)sock, (void)fd, (void)surely;
 }
 
 static void inherit(struct sock *sock)

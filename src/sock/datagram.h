@@ -47,6 +47,7 @@ struct datagrams {
     bool took; /* the last call got a datagram from a path */
 
     bool corked, sent_fast;
+    bool error_due;    /* a kernel send may have drawn an error, which comes before any data */
     bool stamps_sends; /* SO_TIMESTAMPING asks for that, which only the kernel can do */
     bool reuses;       /* SO_REUSEADDR or SO_REUSEPORT has been set */
     bool ipv6;

@@ -85,8 +85,14 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     store_relaxed(&sock->kernel_due, false);
     details->kernel_head = 0;
 
+    /* Others may have the socket by now, and must not find our options on it. */
+    bool briefly = sock->leaving && !datagrams->borrowed;
+    if (briefly)
+        datagram_borrow(datagrams, fd);
     overheard_prepare(&heard, datagrams, NULL, 0);
     *error = sys(recvmsg, fd, &heard.message, MSG_PEEK | MSG_DONTWAIT);
+    if (briefly)
+        datagram_give_back(datagrams, fd);
     details->kernel_calls = self.kernel_calls;
     if (*error == -EAGAIN) {
         datagrams->fruitless += datagrams->fruitless < FRUITLESS_ENOUGH;
@@ -98,6 +104,8 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     if (*error < 0)
         return STEP_DONE;
     overheard_parse(&heard, datagrams);
+    if (briefly && !heard.stamp) /* it came after the stamps were turned off */
+        heard.stamp = UINT64_MAX;
     details->kernel_head = heard.stamp;
     look(sock, next);
     return !next->flow || kernel_is_older(next, heard.stamp) ? STEP_KERNEL : STEP_PATH;
@@ -300,7 +308,12 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
     bool blocking = sock_may_block(sock, io);
     struct next next;
 
-    switch (choose(sock, io->fd, !blocking || io->ask_kernel, &next, &io->result)) {
+    enum step step = choose(sock, io->fd, !blocking || io->ask_kernel, &next, &io->result);
+    if (step == STEP_PATH && exchange(&datagrams_of(sock)->error_due, false) &&
+        (io->result = -sys_option(io->fd, SOL_SOCKET, SO_ERROR)))
+        step = STEP_DONE;
+
+    switch (step) {
     case STEP_PATH:
         return take_from_path(sock, io, next.flow, &next.datagram);
     case STEP_KERNEL:
@@ -363,7 +376,8 @@ static ALWAYS_INLINE enum step receive_usually(struct sock *sock, struct io *io)
     struct datagram datagram;
 
     if (unlikely(datagrams->mode != DATAGRAM_MERGING || !is_only_local(datagrams) ||
-                 datagrams->lent || datagrams->kernel_peeked || datagrams->run <= 0 ||
+                 datagrams->lent || datagrams->kernel_peeked ||
+                 load_relaxed(&datagrams->error_due) || datagrams->run <= 0 ||
                  load_relaxed(&sock->kernel_due) || !io->size || (io->flags & MSG_ERRQUEUE) ||
                  table_get(io->fd) != &sock->file))
         return STEP_AGAIN;

@@ -45,8 +45,7 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
     struct datagrams *datagrams = datagrams_of(sock);
 
     datagrams->sent_fast = false;
-    if (datagrams->peer.port) /* it may have drawn an error, which comes before any data */
-        store_relaxed(&sock->kernel_due, true);
+    store_relaxed(&datagrams->error_due, true);
     sock_count(sock, io);
 }
 

@@ -187,10 +187,13 @@ static void settle(const struct op *op, const struct result *kernel, struct resu
     account(op, &shunt);
 }
 
-/* A known difference: a killed sender's last bytes cannot be handed to code outside Shunt. */
+/* Known differences: a killed sender's last bytes cannot be handed to code outside Shunt, and
+ * unread datagrams not always in their order. */
 static bool may_hand_over(int actor, int fd)
 {
-    return !end_at(actor, fd)->bereaved || !end_at(actor, fd)->unread;
+    const struct end *end = end_at(actor, fd);
+
+    return (!end->bereaved || !end->unread) && (end->kind != UDP || end->unread <= 1);
 }
 
 static enum call any_call(int actor, int fd, enum call first, enum call last, enum call last_unseen)
@@ -320,6 +323,9 @@ static void step_epoll_ctl(int actor, int fd)
     op.end = episode.holds[actor][fd];
     op.how = ONE_OF(EPOLL_CTL_ADD, EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL);
     op.flags = any_events() | (edge ? EPOLLET : 0);
+    /* A known difference: the kernel makes an edge of each datagram that leaves. */
+    if (edge && end_at(actor, fd)->kind == UDP)
+        op.flags &= ~EPOLLOUT;
     op.flags |= has(ONESHOTS) && !below(4) ? EPOLLONESHOT : 0;
     op.random = 2 * ++episode.key + (edge && !(op.flags & EPOLLONESHOT) ? KEY_EDGE : 0);
     both(&op);
@@ -437,7 +443,7 @@ static void step_connect(int actor, int fd)
         (fd >= 0 && __builtin_popcountll(sockets_of(actor)) > 4))
         return;
     if (below(10))
-        connect_inet(actor, client, run.udp && below(4) ? UDP : TCP);
+        connect_inet(actor, client, run.udp ? UDP : TCP);
     else
         connect_unix(actor);
 }

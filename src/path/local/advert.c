@@ -75,8 +75,10 @@ static enum answer_kind judge(struct local_flow *flow, const struct proposal *pr
         flow->refusal = REASON_RULE;
     else if (flow->seat_count >= SEATS_MOST)
         flow->refusal = REASON_RESOURCES;
+    else if (process_is_clean() && !joined)
+        return ANSWER_BYSTANDER;
     else if (process_is_clean())
-        return joined ? ANSWER_MEMBER : ANSWER_BYSTANDER;
+        return socket->shares_port || socket->device ? ANSWER_MEMBER : ANSWER_EXCLUSIVE;
     return ANSWER_REFUSED;
 }
 
@@ -116,6 +118,7 @@ static struct seat *seat_make(const struct peer *peer, const struct proposal *pr
     seat->ticket = ++tickets;
     store_release(seat->gate, (uint64_t)seat->ticket << 32 | GATE_UNHEARD);
     store_release(&seat->cursor->lent, 0);
+    store_release(&seat->cursor->keeps, false);
     store_release(&seat->cursor->next, seat->counted.word);
     return seat;
 }

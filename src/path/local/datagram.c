@@ -64,6 +64,10 @@ static void settle(struct local_flow *flow)
     flow->has_one_seat = flow->seats && !flow->seats->next;
     if (flow->has_one_seat)
         flow->current = flow->seats;
+    /* A datagram that is written back gets a new time, and so a new place among others. */
+    for (struct seat *seat = flow->seats; seat && !flow->leaving; seat = seat->next)
+        if (!flow->has_one_seat || flow->socket->stamps)
+            store_release(&seat->cursor->keeps, true);
     flow->flow.carries = carries(flow);
     flow->flow.listens = flow->seats;
     flow->flow.sends_only = !flow->seats;
@@ -100,12 +104,13 @@ static void local_changed(struct datagram_flow *base, int fd, const struct in6_a
 {
     struct local_flow *flow = local_flow_of(base);
 
+    (void)fd;
     if (!group)
-        outlets_free(flow, fd);
+        outlets_free(flow, -1);
     settle(flow);
     for (struct seat *seat = flow->seats; seat; seat = seat->next)
         if (!group || IN6_ARE_ADDR_EQUAL(group, &seat->route.destination.ip))
-            seat_mark(seat, GATE_CLOSED, true);
+            seat_dismiss(seat);
     announce_if_deaf(flow, group);
     settle(flow);
 }
@@ -176,10 +181,10 @@ static bool may_be_returned(const struct seat *seat)
     union log_cursor at = {.word = load_acquire(&seat->cursor->next)};
     enum log_state state = LOG_ENDED;
 
-    for (uint32_t most = LOG_SIZE / log_span(0); most; most--, at = record.next)
+    for (uint32_t most = LOG_RECORDS_MOST; most; most--, at = record.next)
         if ((state = log_read(seat->log, seat->start, at, &record)) != LOG_READY)
             break;
-    return state < LOG_READY && !life_ended(seat->peer.life);
+    return (state < LOG_READY || (at.offset & CURSOR_CLAIMED)) && !life_ended(seat->peer.life);
 }
 
 static enum retreat_result local_retreat(struct datagram_flow *base, int fd, bool handing)
@@ -194,12 +199,10 @@ static enum retreat_result local_retreat(struct datagram_flow *base, int fd, boo
         census_announce(&(struct address){.port = flow->socket->local.port});
     }
 
-    flow->returning = false;
     if (clock_now() < flow->return_until)
         for (const struct seat *seat = flow->seats; seat; seat = seat->next)
-            flow->returning |= may_be_returned(seat);
-    if (flow->returning)
-        return RETREAT_PENDING;
+            if (may_be_returned(seat))
+                return RETREAT_PENDING;
     settle(flow);
     return flow->seats ? RETREAT_STRANDED : RETREAT_DONE;
 }
@@ -220,6 +223,8 @@ static void local_close(struct datagram_flow *base, int fd, bool shared)
 
     /* A child that closes what it never used must leave its parent's seats open. */
     seat_reclaim(base);
+    for (struct seat *seat = flow->seats; seat && !shared && !flow->inherited; seat = seat->next)
+        seat_dismiss(seat);
     if (!flow->inherited)
         leave(flow, fd, 0);
     if (shared && !flow->inherited)

@@ -18,6 +18,9 @@ enum gate {
     GATE_RETURN = 16, /* closed, and asking for what is unread to be written back */
 };
 
+/* In a cursor's offset: the sender is writing back from there. */
+#define CURSOR_CLAIMED 1
+
 #define GATE_TICKET(gate) ((gate) >> 32)
 
 #define PROPOSAL_MOST 16
@@ -37,6 +40,7 @@ enum answer_kind {
     ANSWER_DEAF,      /* the kernel would give it nothing; it announces if that changes */
     ANSWER_BYSTANDER, /* it hears the group only while some other socket has joined */
     ANSWER_MEMBER,
+    ANSWER_EXCLUSIVE, /* a member that shares its port with nobody */
 };
 
 /* The reply is one for each of the proposal's places. */
@@ -64,6 +68,7 @@ struct member {
 struct feed {
     struct log_writer writer;
     struct member *members;
+    bool exclusive;             /* its one member is, so the census has nothing to find */
     uint32_t generation, mark;  /* of the census */
     struct address destination; /* never a wildcard */
 };
@@ -123,7 +128,6 @@ struct local_flow {
     struct seat *seats;
     struct seat *current; /* has the oldest record, or is the only one */
     bool has_one_seat, leaving;
-    bool returning; /* the senders are writing back: leave the records to them */
     struct outlet *first;
     struct outlet **buckets; /* in place of `first`, once there is a second */
 
@@ -181,6 +185,8 @@ void seat_heard(struct datagram_flow *flow, const struct datagram_route *route, 
 uint64_t seat_arrivals(struct datagram_flow *flow);
 /* Sets or clears flags in its gate. */
 void seat_mark(struct seat *seat, uint64_t flags, bool on);
+/* Closes it, when the kernel might no longer deliver what it holds. */
+void seat_dismiss(struct seat *seat);
 /* Whether nothing is left in it, and nothing can come. It needs no lock. */
 bool seat_is_spent(const struct seat *seat);
 

@@ -198,7 +198,8 @@ static void seat_member(struct offer *offer, struct member *member, const struct
     member->ticket = (uint64_t)answer->ticket << 32;
     member->pull = peer_their_bell(&member->peer, slot);
     member->limit = answer->limit;
-    offer->has_joined |= answer->kind == ANSWER_MEMBER;
+    offer->has_joined |= answer->kind >= ANSWER_MEMBER;
+    offer->feed.exclusive = answer->kind == ANSWER_EXCLUSIVE && !offer->feed.members;
     push(&offer->feed.members, member);
 }
 

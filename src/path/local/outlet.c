@@ -86,36 +86,60 @@ static union log_cursor cursor_of(const struct member *member)
     return (union log_cursor){.word = lent ? lent : next};
 }
 
-/* Sends again, through the kernel, what a log's only member has not read. Each record is claimed
- * first, since the member goes back to reading if we take too long. */
+/* Whether the kernel has room for what is unread from `at`, and has been sent nothing newer. */
+static bool fits_behind(const struct outlet *outlet, union log_cursor at)
+{
+    const struct log_writer *writer = &outlet->feed.writer;
+    struct log_record record;
+
+    if (outlet->kernel_sends != load_relaxed(datagram_sends_to(outlet->to.address.port)) ||
+        writer->tail.charge - at.charge > outlet->feed.members->limit / 2)
+        return false;
+    for (uint32_t count = 0; log_read(writer->log, writer->start, at, &record) == LOG_READY;
+         count++, at = record.next)
+        if (count == LOG_RECORDS_MOST || (count && (record.flags & LOG_AFTER_KERNEL)))
+            return false;
+    return true;
+}
+
+/* Sends again, through the kernel, what a log's only member has not read, since nobody could once
+ * the log has ended. Unless the member asks, that is done only where it cannot tell. The cursor is
+ * claimed and moves after each send, so our death can repeat a datagram but not lose one. */
 static void write_back(const struct outlet *outlet, int fd)
 {
     const struct log_writer *writer = &outlet->feed.writer;
-    struct seat_cursor *cursor = outlet->feed.members->cursor;
+    const struct member *member = outlet->feed.members;
+    uint64_t gate = load_acquire(member->gate) ^ member->ticket, *next = &member->cursor->next;
+    union log_cursor at = {.word = load_acquire(next)};
+    struct log_record record;
     union socket_name name;
     size_t name_size =
         address_to_name(&outlet->to.address, outlet->flow->socket->ipv6, outlet->to.scope, &name);
-    union log_cursor at = {.word = load_acquire(&cursor->next)};
-    struct log_record record;
 
-    /* The member could point anywhere, even at a record that wraps onto itself. */
-    for (uint32_t most = LOG_SIZE / log_span(0);
-         most && log_read(writer->log, writer->start, at, &record) == LOG_READY &&
-         compare_swap(&cursor->next, at.word, record.next.word);
-         most--, at = record.next)
-        sys(sendto, fd, record.data, record.size, MSG_DONTWAIT, &name, name_size);
+    if (member->next || GATE_TICKET(gate) ||
+        !((gate & GATE_RETURN) ||
+          (outlet->feed.exclusive && !load_acquire(&member->cursor->keeps) &&
+           !life_ended(member->peer.life) && fits_behind(outlet, at))))
+        return;
+    at.word = fetch_or(next, CURSOR_CLAIMED);
+    for (uint32_t count = 0;
+         count < LOG_RECORDS_MOST &&
+         log_read(writer->log, writer->start, at, &record) == LOG_READY &&
+         sys(sendto, fd, record.data, record.size, MSG_DONTWAIT, &name, name_size) >= 0;
+         count++, at = record.next)
+        store_release(next, record.next.word | CURSOR_CLAIMED);
+    store_release(next, at.word);
+    sys_option(fd, SOL_SOCKET,
+               SO_ERROR); /* if the member has gone, that is no news of the program's */
 }
 
+/* `fd` is -1 if the socket can no longer send as it did. */
 static void end(struct outlet *outlet, int fd)
 {
     struct local_flow *flow = outlet->flow;
-    const struct member *only = outlet->feed.members->next ? NULL : outlet->feed.members;
 
-    if (fd >= 0 && only && !flow->inherited) {
-        uint64_t gate = load_acquire(only->gate) ^ only->ticket;
-        if (!GATE_TICKET(gate) && gate & GATE_RETURN)
-            write_back(outlet, fd);
-    }
+    if (fd >= 0)
+        write_back(outlet, fd);
     feed_end(&outlet->feed, !flow->inherited);
     outlet->state = OUTLET_IDLE;
     store_relaxed(&flow->refusal, REASON_PEER_LEFT);
@@ -128,7 +152,8 @@ static void review(struct outlet *outlet, int fd)
 {
     struct feed *feed = &outlet->feed;
     uint32_t generation = load_acquire(&census.generation);
-    bool stale = generation != feed->generation && census_mark(&feed->destination) != feed->mark;
+    bool stale = generation != feed->generation && !feed->exclusive &&
+                 census_mark(&feed->destination) != feed->mark;
 
     feed->generation = generation;
     for (const struct member *member = feed->members; member && !stale; member = member->next)
@@ -243,7 +268,7 @@ static NOINLINE void approach(struct local_flow *flow, int fd, const struct data
  * say; but rather not past unread records, which a write-back could no longer put before it. */
 static NOINLINE bool may_go_on(struct outlet *outlet, int fd, uint64_t now)
 {
-    if (!census_is_fresh(now)) {
+    if (!outlet->feed.exclusive && !census_is_fresh(now)) {
         if (call_roll(&outlet->feed, false) != SOME_AWAY)
             census_request();
         return false;
@@ -298,8 +323,9 @@ static NOINLINE char *make_room(struct outlet *outlet, uint32_t size)
 
 static ALWAYS_INLINE bool needs_rare_checks(const struct outlet *outlet, uint64_t now)
 {
-    return !census_is_fresh(now) || load_relaxed(&census.generation) != outlet->feed.generation ||
-           second_of(now) != outlet->second;
+    return second_of(now) != outlet->second ||
+           (!outlet->feed.exclusive &&
+            (!census_is_fresh(now) || load_relaxed(&census.generation) != outlet->feed.generation));
 }
 
 static ALWAYS_INLINE bool append(struct outlet *outlet, int fd, struct iov_cursor *data,
@@ -351,7 +377,8 @@ static ALWAYS_INLINE bool append(struct outlet *outlet, int fd, struct iov_curso
     outlet->kernel_sends = sends;
     outlet->flags = 0;
     saved += SAVED_BY_A_RECORD;
-    census_use();
+    if (!feed->exclusive)
+        census_use();
     return true;
 }
 
@@ -378,11 +405,12 @@ void outlet_sent_kernel(struct datagram_flow *base, int fd, const struct datagra
 {
     struct outlet *outlet = find(local_flow_of(base), to);
 
+    (void)fd;
     if (!outlet || load_acquire(&outlet->state) != OUTLET_OPEN)
         return;
     if (result < 0) {
         if (result != -EAGAIN && result != -EMSGSIZE && result != -EINTR)
-            end(outlet, fd);
+            end(outlet, -1);
         return;
     }
     /* A log that opened during the call has members that may rightly not have heard this one. */

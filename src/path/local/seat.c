@@ -21,16 +21,33 @@ void seat_mark(struct seat *seat, uint64_t flags, bool on)
     fence_after_atomic();
 }
 
+void seat_dismiss(struct seat *seat)
+{
+    if (is_ours(seat))
+        store_release(&seat->cursor->keeps, true);
+    seat_mark(seat, GATE_CLOSED, true);
+}
+
+/* A dead sender's claim is void. */
+static union log_cursor seat_position(const struct seat *seat, bool dead)
+{
+    if (dead && is_ours(seat))
+        fetch_and(&seat->cursor->next, ~(uint64_t)CURSOR_CLAIMED);
+    return (union log_cursor){.word = load_acquire(&seat->cursor->next)};
+}
+
 bool seat_is_spent(const struct seat *seat)
 {
     struct log_record record;
     bool dead = life_ended(seat->peer.life), closed = load_acquire(seat->gate) & GATE_CLOSED;
     bool intent = closed && log_has_intent(seat->log, seat->start);
-    union log_cursor at = {.word = load_acquire(&seat->cursor->next)};
+    union log_cursor at = seat_position(seat, dead);
     enum log_state state = log_read(seat->log, seat->start, at, &record);
 
     if (!is_ours(seat))
         return true;
+    if (at.offset & CURSOR_CLAIMED)
+        return false;
     return state == LOG_ENDED || (state == LOG_EMPTY && closed && !intent) ||
            (state != LOG_READY && dead);
 }
@@ -43,8 +60,9 @@ static NOINLINE enum log_state await_decision(struct seat *seat, struct log_reco
     for (int i = 0; state == LOG_PENDING && i < (seat->stalled ? 1 : PENDING_SPINS); i++) {
         bool dead = life_ended(seat->peer.life);
         seat->wary = seat->wary && log_has_intent(seat->log, seat->start);
+        seat->at = seat_position(seat, dead);
         state = log_read(seat->log, seat->start, seat->at, record);
-        if (state == LOG_EMPTY && seat->wary)
+        if ((state == LOG_EMPTY && seat->wary) || (seat->at.offset & CURSOR_CLAIMED))
             state = LOG_PENDING;
         if (dead && state == LOG_PENDING)
             return LOG_ENDED;
@@ -85,7 +103,8 @@ static ALWAYS_INLINE enum datagram_look look(struct local_flow *flow, struct sea
 {
     enum log_state state = read_next(seat, record);
 
-    if (unlikely(state == LOG_PENDING || (state == LOG_EMPTY && seat->wary)))
+    if (unlikely(state == LOG_PENDING || (state == LOG_EMPTY && seat->wary) ||
+                 (seat->at.offset & CURSOR_CLAIMED)))
         state = await_decision(seat, record);
     if (unlikely(flow->leaving) && !is_ours(seat))
         state = LOG_ENDED;
@@ -133,8 +152,6 @@ static ALWAYS_INLINE enum datagram_look give(struct seat *seat, const struct log
 
 static NOINLINE enum datagram_look peek_in_full(struct local_flow *flow, struct log_record *record)
 {
-    if (flow->returning)
-        return DATAGRAM_NONE;
     enum datagram_look found = flow->current ? look(flow, flow->current, record) : DATAGRAM_NONE;
     return found == DATAGRAM_FOUND || flow->has_one_seat ? found : choose(flow, record);
 }
@@ -179,7 +196,7 @@ bool local_datagram_consume(struct datagram_flow *base, bool lend)
     if (unlikely(seat->flags & LOG_AFTER_PROBE)) {
         /* If the kernel withheld that one, it is for the kernel to judge those that follow. */
         if (!seat->heard)
-            seat_mark(seat, GATE_CLOSED, true);
+            seat_dismiss(seat);
         seat->heard = false;
     }
     return true;
@@ -221,7 +238,7 @@ uint64_t seat_arrivals(struct datagram_flow *base)
         /* What has been read may have been overwritten since. */
         if (seat->counted.charge - next.charge > INT32_MAX)
             seat->counted = next;
-        for (uint32_t most = LOG_SIZE / log_span(0);
+        for (uint32_t most = LOG_RECORDS_MOST;
              most && log_read(seat->log, seat->start, seat->counted, &record) == LOG_READY;
              most--) {
             seat->counted = record.next;
