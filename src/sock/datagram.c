@@ -337,8 +337,10 @@ static long bind_datagrams(struct sock *sock, int fd, const struct sockaddr *nam
 static long connect_datagrams(struct sock *sock, int fd, const struct sockaddr *name,
                               socklen_t size)
 {
+    if (!name)
+        return sys_from_libc(real(connect)(fd, name, size));
     /* A socket that was given its port by the kernel loses it again. */
-    if (sock->hot && name && size >= sizeof name->sa_family && name->sa_family == AF_UNSPEC)
+    if (sock->hot && size >= sizeof name->sa_family && name->sa_family == AF_UNSPEC)
         sock_retreat(sock, fd, REASON_COLD);
     long result = sys_from_libc(real(connect)(fd, name, size));
     if (result < 0)

@@ -4,3 +4,4 @@ target_compile_definitions(differential PRIVATE ACTOR="$<TARGET_FILE:differentia
 add_dependencies(differential differential_actor)
 
 add_test(NAME differential.kernel COMMAND differential --episodes 20)
+add_test(NAME differential.udp COMMAND differential --udp --episodes 50 $<TARGET_FILE:libshunt>)

@@ -82,6 +82,17 @@ TEST_ENDS_EACH(exec_hands_unread_datagrams_to_a_plain_program, kinds)
     await_other_gone();
 }
 
+TEST(exec_gets_what_a_sender_left_before_it_closed)
+{
+    struct flow flow = unicast_flow("127.0.0.1");
+
+    flow_leave_unread(&flow, 20);
+    OK(close(flow.sender));
+    IN_CHILD (reader)
+        exec_plain_reader(flow.members[0], flow.taken, 20);
+    CHECK_EQ(reap(reader), 0);
+}
+
 TEST_EACH(exec_in_a_child_gets_the_unread_datagrams, kinds)
 {
     struct flow flow = flow_of(row);

@@ -229,6 +229,22 @@ TEST(unicast_close_is_refused_and_the_port_passes_on)
     }
 }
 
+TEST(unicast_refusal_comes_before_unread_datagrams)
+{
+    struct flow flow = unicast_flow("127.0.0.1");
+    struct endpoint back = endpoint("127.0.0.1", port_of(flow.sender));
+    char byte;
+
+    OK(connect(flow.members[0], &back.any, back.size));
+    flow_warm(&flow);
+    flow_leave_unread(&flow, 3);
+    CHECK_EQ(recv(flow.members[0], &byte, 1, MSG_PEEK), 1);
+    OK(close(flow.sender));
+    CHECK_EQ(write(flow.members[0], "", 1), 1);
+    CHECK_ERRNO(read(flow.members[0], &byte, 1), ECONNREFUSED);
+    flow_drain(&flow);
+}
+
 TEST(unicast_connected_socket_takes_its_peer_from_a_shared_port)
 {
     struct flow peer = {udp_bound("127.0.0.1", 0),

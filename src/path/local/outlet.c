@@ -140,6 +140,10 @@ static void end(struct outlet *outlet, int fd)
 
     if (fd >= 0)
         write_back(outlet, fd);
+    if (outlet->feed.writer.tail.charge) { /* it was worth making, so the next may be too */
+        outlet->failures = (uint8_t)min_u64(outlet->failures, 1);
+        outlet->retry_at = min_u64(outlet->retry_at, clock_now());
+    }
     feed_end(&outlet->feed, !flow->inherited);
     outlet->state = OUTLET_IDLE;
     store_relaxed(&flow->refusal, REASON_PEER_LEFT);
