@@ -61,6 +61,8 @@ bool rdma_tell_keeper(const struct rdma_stream *stream)
     return result != -EPIPE && result != -ECONNRESET && result != -ECONNREFUSED;
 }
 
+static uint64_t do_chores(uint64_t now);
+
 struct flow *rdma_open(int fd, const struct stream_ends *ends, const struct flow *header)
 {
     struct rdma_stream *stream = heap_get(&streams);
@@ -72,8 +74,10 @@ struct flow *rdma_open(int fd, const struct stream_ends *ends, const struct flow
     stream->flow = *header;
     stream->opening = ends->opening;
     stream->cookie = ends->cookie;
+    stream->accepted = ends->accepted;
     stream->generation = stats.generation;
     store_release(&stream->life, RDMA_LIVE);
+    service_chore(do_chores);
     return &stream->flow;
 }
 
@@ -162,6 +166,7 @@ static void take_step(struct rdma_stream *stream)
         load_acquire(&ledger->peer_stage) < stage || (stage != RDMA_SEEKING && !is_audited()))
         return;
     if (stage == RDMA_CONNECTED) {
+        fetch_add(&service_frozen_count, 1);
         conclude(stream, FLOW_OPEN, REASON_NONE);
         return;
     }
@@ -251,6 +256,7 @@ static bool free_closed(struct rdma_stream *stream)
         return false;
     /* Another thread may have been handing it over while it was closed. */
     stop_keeper(stream);
+    fetch_sub(&service_frozen_count, stream->flow.state == FLOW_OPEN);
     rdma_queue_close(&stream->queue);
     free_stream(stream);
     store_release(&path.busy, false);
@@ -282,6 +288,9 @@ static uint64_t do_chores(uint64_t now)
         uint64_t alarm = is_here(stream, RDMA_LIVE) ? load_acquire(&stream->out.alarm) : 0;
         if (alarm)
             next = min_u64(next, alarm > now ? alarm : rdma_ring_alarm(stream, now));
+        /* The program waits for this retreat before it makes a call that we cannot see. */
+        if (rdma_may_have_calls() && is_here(stream, RDMA_LIVE) && load_acquire(&stream->flow.state) == FLOW_OPEN)
+            rdma_fail(stream, REASON_UNSEEN);
         if (!is_here(stream, RDMA_CLOSED))
             continue;
         if (free_closed(stream))

@@ -233,11 +233,10 @@ static NOINLINE bool send_preface(struct rdma_stream *stream, int fd)
     struct tcp_info info;
 
     rdma_collect(stream);
-    if (!load_acquire(&stream->in.peer_listens) || !tcp_info_of(fd, &info) ||
-        sys_cookie(fd) != stream->cookie)
+    if (!load_acquire(&stream->in.peer_listens) || sys_cookie(fd) != stream->cookie)
         return false;
 
-    uint64_t preface = kernel_sent_by(&info);
+    uint64_t preface = kernel_sent_exactly(fd, stream->accepted, &info);
     if (!info.tcpi_unacked && !info.tcpi_notsent_bytes)
         preface |= PREFACE_LANDED;
     else

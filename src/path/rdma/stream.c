@@ -50,8 +50,6 @@ static bool rdma_due(struct flow *flow, uint64_t now, bool *again)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
 
-    if (rdma_may_have_calls())
-        rdma_fail(stream, REASON_UNSEEN);
     if (rdma_frozen(stream->ledger)) {
         rdma_is_settling(stream);
         return false;
