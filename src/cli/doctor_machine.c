@@ -1,5 +1,7 @@
 /* Which paths this machine and user can have. A path works if all of its rows in `needs` pass. */
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <linux/netlink.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -92,18 +94,61 @@ int doctor_trial(void)
     return trial_fails("the library does not know it");
 }
 
-static bool passes_trial(void)
+static bool runs_well(void (*become_trial)(void))
 {
     int status = 1;
 
     fflush(stdout);
     pid_t child = fork();
     if (child == 0) {
-        preload_library();
-        execl("/proc/self/exe", "shunt", "doctor", "--trial", NULL);
+        become_trial();
         _exit(EXIT_FAILURE);
     }
     return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+static void become_local_trial(void)
+{
+    preload_library();
+    execl("/proc/self/exe", "shunt", "doctor", "--trial", NULL);
+}
+
+static bool passes_trial(void)
+{
+    return runs_well(become_local_trial);
+}
+
+static void become_rdma_trial(void)
+{
+    char *program = realpath("/proc/self/exe", NULL);
+
+    if (program)
+        execl(program, "shunt", "run", "--paths", "rdma", "--", program, "doctor", "--trial", NULL);
+    free(program);
+}
+
+static bool passes_rdma_trial(void)
+{
+    return runs_well(become_rdma_trial);
+}
+
+static bool has_rdma_libraries(void)
+{
+    return dlopen("libibverbs.so.1", RTLD_LAZY) && dlopen("librdmacm.so.1", RTLD_LAZY);
+}
+
+static bool has_rdma_device(void)
+{
+    glob_t devices;
+    bool found = glob("/sys/class/infiniband_verbs/uverbs*", 0, NULL, &devices) == 0;
+
+    globfree(&devices);
+    return found;
+}
+
+static bool has_connection_manager(void)
+{
+    return could_open(open("/dev/infiniband/rdma_cm", O_RDWR));
 }
 
 static bool has_keeper(void)
@@ -133,6 +178,15 @@ static const struct need needs[] = {
     {SHUNT_PATH_WIRE, "shunt-keeper is installed", has_keeper, "run make, or install Shunt again"},
     {SHUNT_PATH_WIRE, "it has the privileges, and the kernel takes its BPF programs",
      keeper_can_load, "correct what is named above"},
+    {SHUNT_PATH_RDMA, "shunt-keeper is installed", has_keeper, "run make, or install Shunt again"},
+    {SHUNT_PATH_RDMA, "there is an RDMA device", has_rdma_device,
+     "load the adapter's driver and ib_uverbs"},
+    {SHUNT_PATH_RDMA, "libibverbs and librdmacm are installed", has_rdma_libraries,
+     "install them and the providers (Debian: librdmacm1 and ibverbs-providers)"},
+    {SHUNT_PATH_RDMA, "the connection manager can be opened", has_connection_manager,
+     "load rdma_ucm, and give this user or container /dev/infiniband"},
+    {SHUNT_PATH_RDMA, "a trial connection is promoted", passes_rdma_trial,
+     "give the adapter an IPv4 address, and allow 1 MiB of locked memory (ulimit -l)"},
 };
 
 bool doctor_machine(void)

@@ -55,7 +55,7 @@ void service_sweep(void);
  * before it ends. A chore returns the time by which it wants the next turn, or FOREVER. */
 void service_chore(uint64_t (*chore)(uint64_t now));
 
-/* How many sockets are frozen, and so would fail a call that the hooks miss. */
+/* How many sockets are frozen or on rdma, and so would fail a call that the hooks miss. */
 extern uint32_t service_frozen_count;
 
 /* The audit's verdict has just become worse: waits a bounded time for those to retreat. */

@@ -16,7 +16,7 @@ static struct pool streams = POOL_OF(struct rdma_stream);
 static struct {
     uint32_t generation; /* of the process that the rest belongs to */
     uint32_t busy;       /* a thread is making or freeing queues */
-    bool audited; /* once, with libibverbs */
+    bool audited;        /* once, with libibverbs */
     uint64_t reminded_at;
     struct lock link_lock;
     struct hidden link;
@@ -224,7 +224,11 @@ void rdma_meet(struct flow *flow, int fd)
     if (signal_in_handler() || !is_meeting(stream))
         return;
     lock_take(&calm);
-    if (!exchange(&path.busy, true)) {
+    /* Any later step can be left to whichever thread is at work, but only this call has `fd`. */
+    bool busy;
+    while ((busy = exchange(&path.busy, true)) && !stream->ledger && is_meeting(stream))
+        sys_sleep(50 * MICROSECOND);
+    if (!busy) {
         if (is_meeting(stream))
             follow_keeper(stream, fd);
         store_release(&path.busy, false);
@@ -289,7 +293,8 @@ static uint64_t do_chores(uint64_t now)
         if (alarm)
             next = min_u64(next, alarm > now ? alarm : rdma_ring_alarm(stream, now));
         /* The program waits for this retreat before it makes a call that we cannot see. */
-        if (rdma_may_have_calls() && is_here(stream, RDMA_LIVE) && load_acquire(&stream->flow.state) == FLOW_OPEN)
+        if (rdma_may_have_calls() && is_here(stream, RDMA_LIVE) &&
+            load_acquire(&stream->flow.state) == FLOW_OPEN)
             rdma_fail(stream, REASON_UNSEEN);
         if (!is_here(stream, RDMA_CLOSED))
             continue;

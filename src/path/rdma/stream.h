@@ -84,7 +84,7 @@ struct rdma_stream {
     struct rdma_ledger *ledger;
     const struct opening *opening;
     uint64_t cookie;
-    bool accepted; /* the connection was */
+    bool accepted;       /* the connection was */
     uint32_t life;       /* enum rdma_life */
     uint32_t generation; /* of the process that made it */
     uint32_t window, peer_window;
