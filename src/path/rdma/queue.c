@@ -38,9 +38,9 @@ LOADER(verbs, VERBS_FUNCTIONS)
 #define MOST_DEVICES 16
 #define LEAST_DEPTH 64
 #define WANTED_INLINE 256
-/* 4.096 us << 14 is 67 ms. Seven retries then find a dead link within a few seconds, where the
+/* 4.096 us << 16 is 268 ms. Seven retries then find a dead link within a few seconds, where the
  * subnet's own figure can take a minute. A false alarm only costs a retreat. */
-#define LONGEST_ACK_TIMEOUT 14
+#define LONGEST_ACK_TIMEOUT 16
 #define SHORT_NOT_READY_TIMER 1 /* 10 us */
 
 /* Open only while it has queues: the kernel refuses its descriptor once the process changes user.
