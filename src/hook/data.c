@@ -111,6 +111,9 @@ HOOK __attribute__((flatten)) ssize_t write(int fd, const void *data, size_t siz
 
     if (sock)
         return send_buffer(sock, fd, data, size, 0, IO_PLAIN, (struct name){0});
+    /* Under a lock of ours, this is a software adapter's doorbell: no cancellation may act. */
+    if (unlikely(self.locks))
+        return sys_to_libc(sys(write, fd, data, size));
     self.kernel_calls++;
     return real(write)(fd, data, size);
 }

@@ -246,57 +246,43 @@ void rdma_queue_close(struct rdma_queue *queue)
         close_device(queue->device);
 }
 
-struct shield {
-    int error, cancel_state;
-};
-
-static ALWAYS_INLINE struct shield shield_raise(struct rdma_queue *queue)
-{
-    struct shield shield = {.error = errno};
-
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &shield.cancel_state);
-    context_of(queue->device);
-    return shield;
-}
-
-static ALWAYS_INLINE bool shield_lower(struct shield shield, bool result)
-{
-    pthread_setcancelstate(shield.cancel_state, NULL);
-    errno = shield.error;
-    return result;
-}
-
 bool rdma_queue_post(struct rdma_queue *queue, struct ibv_send_wr *request)
 {
-    struct shield shield = shield_raise(queue);
     struct ibv_send_wr *refused;
 
-    return shield_lower(shield, ibv_post_send(queue->pair, request, &refused) == 0);
+    context_of(queue->device);
+    return ibv_post_send(queue->pair, request, &refused) == 0;
 }
 
 bool rdma_queue_expect(struct rdma_queue *queue, unsigned count)
 {
-    struct shield shield = shield_raise(queue);
     struct ibv_recv_wr chain[16] = {0}, *refused;
     int error = 0;
 
+    context_of(queue->device);
     for (unsigned i = 1; i < COUNT_OF(chain); i++)
         chain[i].next = &chain[i - 1];
     for (unsigned length; count && !error; count -= length) {
         length = min_u64(count, COUNT_OF(chain));
         error = ibv_post_recv(queue->pair, &chain[length - 1], &refused);
     }
-    return shield_lower(shield, !error);
+    return !error;
 }
 
+/* Reading the channel is a cancellation point, and always ends with an error. */
 bool rdma_queue_arm(struct rdma_queue *queue)
 {
-    struct shield shield = shield_raise(queue);
+    int cancel_state, saved = errno;
     struct ibv_cq *fired;
     void *unused;
 
+    context_of(queue->device);
     queue->channel->fd = hidden_fd(&queue->channel_fd);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     while (verbs.ibv_get_cq_event(queue->channel, &fired, &unused) == 0)
         verbs.ibv_ack_cq_events(fired, 1);
-    return shield_lower(shield, errno == EAGAIN && ibv_req_notify_cq(queue->received, 0) == 0);
+    bool armed = errno == EAGAIN && ibv_req_notify_cq(queue->received, 0) == 0;
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved;
+    return armed;
 }

@@ -39,8 +39,7 @@ void rdma_queue_close(struct rdma_queue *queue);
 /* A fork child cannot use its parent's devices. */
 void rdma_queue_after_fork(void);
 
-/* The data path. Each returns false if the queue has failed. None is a cancellation point or
- * changes errno, although software adapters make system calls here. */
+/* The data path. The caller holds a lock. Each returns false if the queue has failed. */
 
 bool rdma_queue_post(struct rdma_queue *queue, struct ibv_send_wr *request);
 

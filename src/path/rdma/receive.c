@@ -144,7 +144,7 @@ static ALWAYS_INLINE size_t look(struct rdma_stream *stream, struct stream_view 
     return arrived - view->position;
 }
 
-void rdma_peek(struct flow *flow, struct stream_view *view)
+__attribute__((flatten)) void rdma_peek(struct flow *flow, struct stream_view *view)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     size_t unread = look(stream, view), first = rdma_piece(view->position, unread);
@@ -163,6 +163,22 @@ bool rdma_consume(struct flow *flow, const struct stream_view *view, size_t size
     if (unlikely(rdma_owes_credit(stream)))
         rdma_credit(stream, false);
     return true;
+}
+
+__attribute__((flatten)) long rdma_take(struct flow *flow, void *data, size_t size, bool waiting)
+{
+    struct rdma_stream *stream = rdma_stream_of(flow);
+    struct stream_view view;
+    size_t unread = look(stream, &view);
+
+    (void)waiting;
+    size = min_u64(size, unread);
+    /* The socket layer keeps the first bytes, and joins the two halves of a read. */
+    if (view.state != VIEW_QUIET || view.position < RDMA_PREFACE + OPENING_SIZE ||
+        rdma_piece(view.position, size) < size)
+        return -1;
+    copy_bytes(data, stream->queue.ring + view.position % RDMA_RING, size);
+    return !size || rdma_consume(flow, &view, size) ? (long)size : -1;
 }
 
 bool rdma_read_kernel(struct flow *flow, int fd, long result)
@@ -192,7 +208,7 @@ bool rdma_read_kernel(struct flow *flow, int fd, long result)
     return false;
 }
 
-unsigned rdma_ready(struct flow *flow, struct edges *edges)
+__attribute__((flatten)) unsigned rdma_ready(struct flow *flow, struct edges *edges)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     struct stream_view view;

@@ -19,7 +19,7 @@
 #define LATEST_ALARM (20 * MILLISECOND)
 
 /* Requests complete in order, so a signalled one answers for all before it. */
-static void take_completions(struct rdma_stream *stream)
+static NOINLINE void take_completions(struct rdma_stream *stream)
 {
     struct ibv_wc done[SIGNALS_A_QUEUE];
     int count = ibv_poll_cq(stream->queue.sent, COUNT_OF(done), done);
@@ -133,7 +133,7 @@ static void release(struct rdma_stream *stream)
     lock_release(&stream->out.lock);
 }
 
-void rdma_credit(struct rdma_stream *stream, bool owed_or_not)
+NOINLINE void rdma_credit(struct rdma_stream *stream, bool owed_or_not)
 {
     lock_take(&stream->out.lock);
     stream->out.must_credit |= owed_or_not;
@@ -141,7 +141,7 @@ void rdma_credit(struct rdma_stream *stream, bool owed_or_not)
     release(stream);
 }
 
-void rdma_flush(struct rdma_stream *stream)
+NOINLINE void rdma_flush(struct rdma_stream *stream)
 {
     lock_take(&stream->out.lock);
     stream->out.merging = false;
@@ -200,7 +200,7 @@ static void offer(struct rdma_stream *stream)
     release(stream);
 }
 
-void rdma_push(struct flow *flow, int fd)
+NOINLINE void rdma_push(struct flow *flow, int fd)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
 
@@ -256,7 +256,7 @@ static ALWAYS_INLINE size_t room_of(const struct rdma_stream *stream)
     return RDMA_RING - min_u64(RDMA_RING, used + (unlikely(!consumed) ? stream->out.backlog : 0));
 }
 
-enum send_result rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
+__attribute__((flatten)) enum send_result rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
                            bool more, size_t *sent)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);

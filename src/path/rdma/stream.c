@@ -22,7 +22,7 @@ static void ask_retreat(struct rdma_stream *stream, enum reason reason)
         stream->flow.notify(stream->flow.owner);
 }
 
-void rdma_fail(struct rdma_stream *stream, enum reason reason)
+NOINLINE void rdma_fail(struct rdma_stream *stream, enum reason reason)
 {
     /* Once the peer has left, its queue is gone too, and that is no fault of the link's. */
     if (rdma_frozen(stream->ledger))
@@ -31,7 +31,7 @@ void rdma_fail(struct rdma_stream *stream, enum reason reason)
     rdma_freeze(stream->ledger);
 }
 
-bool rdma_is_settling(struct rdma_stream *stream)
+NOINLINE bool rdma_is_settling(struct rdma_stream *stream)
 {
     uint64_t now = clock_now();
 
