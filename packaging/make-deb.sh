@@ -22,7 +22,8 @@ library=$(find "$root/usr" -name libshunt.so)
 mapfile -t helpers < <(find "$(dirname "$library")" -type f ! -name libshunt.so)
 printf 'Source: shunt\n\nPackage: shunt\nArchitecture: any\n' >"$work/debian/control"
 needs=$(cd "$work" && dpkg-shlibdeps -O --warnings=0 -dDepends "$root/usr/bin/shunt" "$library" \
-    -dRecommends "${helpers[@]}" | sed 's/^shlibs:\([A-Za-z]*\)=/\1: /')
+    -dRecommends "${helpers[@]}" |
+    sed 's/^shlibs:\([A-Za-z]*\)=/\1: /; /^Recommends/s/$/, librdmacm1, ibverbs-providers/')
 
 cat >DEBIAN/control <<END
 Package: shunt

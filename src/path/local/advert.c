@@ -6,7 +6,7 @@
 #include "path/local/census.h"
 #include "path/local/datagram.h"
 #include "path/local/netlink.h"
-#include "path/local/shm.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 #include "proc/process.h"
 

@@ -6,7 +6,7 @@
 #include "path/local/datagram.h"
 #include "path/local/diag.h"
 #include "path/local/netlink.h"
-#include "path/local/shm.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 
 #define RUNNING_MOST 32 /* each holds two descriptors */

@@ -2,7 +2,7 @@
 #include "control/rules.h"
 #include "path/local/census.h"
 #include "path/local/datagram.h"
-#include "path/local/shm.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 #include "proc/process.h"
 

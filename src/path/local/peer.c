@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "path/local/shm.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 
 #define BELLS_SIZE (BELL_COUNT * sizeof(struct bell) + sizeof(struct seating))

@@ -1,6 +1,6 @@
 #include "path/local/stream.h"
 
-#include "path/local/shm.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 
 /* Each has a mapping, and the kernel allows a process about 65,000 in all. */

@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "path/local/diag.h"
-#include "path/local/shm.h"
 #include "path/local/stream.h"
+#include "path/shm.h"
 #include "proc/lock.h"
 
 #define CONNECT_TRIES 5

@@ -1,5 +1,5 @@
-#include "path/local/shm.h"
 #include "path/local/stream.h"
+#include "path/shm.h"
 #include "proc/process.h"
 
 /* Published at a time, so that the reader copies out while we copy in. */

@@ -3,8 +3,8 @@
  * program's; and the service thread frees it, because close() may come from a signal handler. */
 #include "base/sys.h"
 #include "control/keeper.h"
-#include "path/local/shm.h"
 #include "path/rdma/stream.h"
+#include "path/shm.h"
 #include "proc/process.h"
 #include "proc/service.h"
 

@@ -1,4 +1,4 @@
-#include "path/local/shm.h"
+#include "path/shm.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
