@@ -30,11 +30,12 @@ void talk_until_reason(int fd, const char *reason)
     }
 }
 
-void exchange_pattern(int fd, size_t size, void (*midway)(int fd))
+bool exchange_pattern(int fd, size_t size, void (*midway)(void))
 {
     static char piece[128 * KIB];
     unsigned random = 1 + is_client();
     size_t sent = 0, received = 0;
+    bool failed = false;
 
     while (sent < size || received < size) {
         int events =
@@ -56,6 +57,8 @@ void exchange_pattern(int fd, size_t size, void (*midway)(int fd))
             received += done > 0 ? done : 0;
         }
         if (midway && received >= size / 2)
-            exchange(&midway, NULL)(fd);
+            exchange(&midway, NULL)();
+        failed |= !strcmp(info_of(fd).reason, "rdma-link");
     }
+    return failed;
 }

@@ -17,5 +17,5 @@ long device_packets(void);
 void talk_until_reason(int fd, const char *reason);
 
 /* Sends and receives `size` bytes each way at once, in pieces of every size, with `midway` called
- * when half has been received. */
-void exchange_pattern(int fd, size_t size, void (*midway)(int fd));
+ * when half has been received. Returns whether this end saw the link fail. */
+bool exchange_pattern(int fd, size_t size, void (*midway)(void));

@@ -6,29 +6,23 @@
 #define SIZE (4096 * KIB)
 #define PORT 7000
 
-static void check_both_paths_carried(int fd)
-{
-    CHECK_FAST_RECEIVED(fd, SIZE / 4);
-    CHECK_GE(info_of(fd).received.kernel_bytes, SIZE / 8);
-}
-
 /* The stream is on loopback, and only RDMA needs this address. */
-static void remove_address(int fd)
+static void remove_address(void)
 {
-    (void)fd;
     if (is_client())
-        shell("ip address del $LAB_ADDRESS/24 dev eth0");
+        shell("ip address del %s/24 dev eth0", getenv("LAB_ADDRESS"));
 }
 
 TEST_ENDS(alone_the_link_fails_in_mid_stream)
 {
     int fd = ends_promoted();
 
-    exchange_pattern(fd, SIZE, remove_address);
-    check_both_paths_carried(fd);
-    meet();
+    bool failed = exchange_pattern(fd, SIZE, remove_address);
+    CHECK(trade(failed) || failed);
+    CHECK_FAST_RECEIVED(fd, SIZE / 4);
+    CHECK_GE(info_of(fd).received.kernel_bytes, SIZE / 8);
     if (is_client())
-        shell("ip address add $LAB_ADDRESS/24 dev eth0");
+        shell("ip address add %s/24 dev eth0", getenv("LAB_ADDRESS"));
     meet();
     ends_promote(fd);
     ends_prove_fast(fd);
@@ -43,7 +37,9 @@ TEST_ENDS(last_a_keeper_that_is_killed_breaks_the_stream)
     meet();
     if (is_client()) {
         send_pattern(fd, 0, 100);
-        shell("kill -9 $(pidof shunt-keeper)");
+        /* The ticket begins with the name of the keeper's socket. */
+        shell("kill -9 $(ss -Hxlp src @shunt-keeper-%.16s | grep -oP 'pid=\\K[0-9]+')",
+              getenv("SHUNT_KEEPER"));
         expect_status(128 + SIGKILL);
         raise(SIGKILL);
     }
@@ -68,16 +64,14 @@ static int connect_guests(int port)
     return fd;
 }
 
-static void drop_rdma_packets(int fd)
+static void drop_rdma_packets(void)
 {
-    (void)fd;
     if (is_first_guest())
         shell("tc filter add dev eth0 ingress u32 match ip protocol 17 0xff action drop");
 }
 
-static void drop_all_packets_for_a_while(int fd)
+static void drop_all_packets_for_a_while(void)
 {
-    (void)fd;
     if (is_first_guest())
         shell("tc filter add dev eth0 ingress matchall action drop; "
               "(sleep 4; tc filter del dev eth0 ingress) &");
@@ -85,7 +79,7 @@ static void drop_all_packets_for_a_while(int fd)
 
 static const struct outage {
     const char *name;
-    void (*begin)(int fd);
+    void (*begin)(void);
 } outages[] = {{"for_a_while", drop_all_packets_for_a_while}, {"for_good", drop_rdma_packets}};
 
 TEST_EACH(guests_lose_their_link, outages)

@@ -20,4 +20,12 @@ guests)
     tc qdisc add dev eth0 clsact
     run rdma/rdma_cases --jobs 1 --timeout 100 'guests_*'
     ;;
+programs)
+    "$(dirname "$0")/programs.py" "$build"
+    ;;
+tcp)
+    # Left out: what needs ports or a network of its own, or counts descriptors.
+    run tcp/tcp_cases --jobs 3 --timeout 200 'stream_*' 'close_*' 'exit_*' 'epoll_*' 'poll_*' \
+        'select_*' 'signal_*' 'threads_*' 'bad_*' 'empty_*' 'successful_*' 'idle_*'
+    ;;
 esac
