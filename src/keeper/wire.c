@@ -178,7 +178,7 @@ static int give_queue(struct attachment *attachment, struct keeper_message *repl
 /* The addresses come from the socket, so a program can take only its own connections. */
 static bool key_of_connection(int fd, struct wire_key *key)
 {
-    struct sockaddr_in6 names[2];
+    struct sockaddr_in6 names[2] = {0};
     socklen_t sizes[2] = {sizeof *names, sizeof *names};
     struct address local, peer;
 

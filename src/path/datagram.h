@@ -65,10 +65,11 @@ struct datagram_socket {
 /* The socket layer reads these fields after open, tick, changed and retreat. */
 struct datagram_flow {
     const struct datagram_path *path;
-    bool carries;    /* datagrams can take this path, so waits must ask it */
-    bool sends_only; /* ...but none can arrive by it */
-    bool listens;    /* it wants `heard`, and the real socket's datagrams stamped for merging */
-    uint8_t reason;  /* enum reason: why it does not carry */
+    bool carries;        /* datagrams can take this path, so waits must ask it */
+    bool sends_only;     /* ...but none can arrive by it */
+    bool listens;        /* it wants `heard`, and the real socket's datagrams stamped for merging */
+    uint8_t reason;      /* enum reason: why it does not carry */
+    bool suspects_error; /* set by peek, cleared by its caller: the real socket may have one */
     /* These may change at any time. */
     uint32_t drops;    /* datagrams that the path dropped */
     uint32_t diverted; /* the kernel's drops that were none: the path took those datagrams */

@@ -99,7 +99,8 @@ void hidden_after_fork(void)
     while (all.first) {
         struct hidden *hidden = container_of(all.first, struct hidden, link);
         forget(hidden);
-        hidden->forked();
+        if (hidden->forked)
+            hidden->forked();
     }
     hidden_lowest = INT_MAX;
 }

@@ -43,6 +43,11 @@ static ALWAYS_INLINE bool look(struct sock *sock, struct next *next)
         struct datagram later;
         enum datagram_look found = flow->path->peek(flow, next->flow ? &later : &next->datagram);
 
+        if (unlikely(flow->suspects_error)) {
+            flow->suspects_error = false;
+            store_relaxed(&datagrams->error_due, true);
+            in_kernel = true;
+        }
         if (found != DATAGRAM_FOUND) {
             next->coming |= found == DATAGRAM_COMING;
             in_kernel |= found != DATAGRAM_NONE;

@@ -76,8 +76,8 @@ static void keep_trying(int fd, uint64_t began)
 
 void warm_sender(int fd, struct endpoint to)
 {
-    shunt_promote(fd, 0);
     for (uint64_t began = clock_now();; keep_trying(fd, began)) {
+        shunt_promote(fd, 0);
         uint64_t before = info_of(fd).sent.fast_messages;
         meet();
         udp_send(fd, to, 0, 64);
@@ -90,8 +90,8 @@ void warm_sender(int fd, struct endpoint to)
 
 void warm_receiver(int fd, bool direct)
 {
-    shunt_promote(fd, 0);
     for (uint64_t began = clock_now();; keep_trying(fd, began)) {
+        shunt_promote(fd, 0);
         uint64_t before = info_of(fd).received.fast_messages;
         long delivered = udp_stack_count();
         meet();

@@ -135,7 +135,7 @@ TEST_ENDS(many_senders)
         SENDERS = 256,
         ROUNDS = 4
     };
-    int fd = udp_warmed(IPV4), senders[SENDERS];
+    int fd = udp_warmed(IPV4), senders[SENDERS] = {0};
 
     set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20);
     for (int i = 0; is_client() && i < SENDERS; i++)
@@ -292,6 +292,28 @@ TEST_ENDS_EACH(refused, families)
         CHECK_EQ(send(fd, "?", 1, 0), 1);
         CHECK_EQ(poll_one(fd, POLLIN, PATIENCE_MS), POLLERR);
         CHECK_ERRNO(round ? recv(fd, NULL, 0, MSG_DONTWAIT) : send(fd, "?", 1, 0), ECONNREFUSED);
+    }
+    meet();
+}
+
+TEST_ENDS(error_comes_before_data)
+{
+    struct endpoint client = endpoint(IPV4->client, PORT);
+    int fd = udp_warmed(IPV4);
+
+    if (is_client()) {
+        for (unsigned number = 0; number < 2; number++)
+            udp_send(fd, endpoint(IPV4->server, PORT), number, 64);
+        close(fd);
+    }
+    meet();
+    if (is_server()) {
+        OK(connect(fd, &client.any, client.size));
+        udp_expect(fd, 0, 64);
+        udp_send(fd, client, 0, 64);
+        WAIT_UNTIL(poll_one(fd, 0, 0) == POLLERR);
+        CHECK_ERRNO(recv(fd, NULL, 0, 0), ECONNREFUSED);
+        udp_expect(fd, 1, 64);
     }
     meet();
 }

@@ -12,6 +12,8 @@
 /* For this long after it turns hot, a socket is checked at every tick for traffic on the wire. */
 #define EAGER_FOR SECOND
 
+#define TRIM_EVERY (5 * SECOND)
+
 _Static_assert(sizeof(struct wire_set_bell) == sizeof(struct bell) &&
                    offsetof(struct wire_set_bell, asleep) == offsetof(struct bell, asleep),
                "BPF rings a struct bell");
@@ -25,7 +27,7 @@ struct wire_datagrams {
     const struct datagram_socket *socket;
     struct wire_tap tap;
     struct inbox *inbox;
-    uint64_t opened;
+    uint64_t opened, trimmed;
     bool finished; /* it was refused, or has retreated */
 
     /* Under wire_lock. */
@@ -38,7 +40,7 @@ struct wire_datagrams {
     uint32_t size, passed;
     bool counting;        /* `kernel_base` is known */
     uint32_t kernel_base; /* added to the socket's kernel_reads, gives BPF's count of those */
-    uint32_t news;        /* of the kernel, at the last look */
+    uint32_t passed_seen, generation_seen;
     uint32_t reads_when_promoted;
     bool started, armed, rings;
     uint32_t replies_generation;
@@ -201,13 +203,12 @@ static void catch_up(struct wire_datagrams *me)
         wire_pump();
 }
 
-/* An ICMP error moves the generation on, and may have left the socket an error to report. */
-static bool kernel_has_news(struct wire_datagrams *me)
+static bool has_moved(uint32_t *seen, uint32_t now)
 {
-    uint32_t before = me->news;
-
-    me->news = load_acquire(&me->tap.slot->passed) + wire_generation();
-    return me->news != before;
+    if (likely(*seen == now))
+        return false;
+    *seen = now;
+    return true;
 }
 
 static enum datagram_look peek(struct datagram_flow *flow, struct datagram *datagram)
@@ -216,13 +217,17 @@ static enum datagram_look peek(struct datagram_flow *flow, struct datagram *data
 
     if (!me->inbox)
         return DATAGRAM_NONE;
+
+    /* An ICMP error moves the generation on. */
+    if (me->tap.slot && has_moved(&me->generation_seen, wire_generation()))
+        flow->suspects_error = true;
     const struct letter *letter = inbox_peek(me->inbox, &me->position);
     if (!letter && me->tap.slot) {
         if (unlikely(!me->started))
             start_if_awake(me);
         catch_up(me);
         letter = inbox_peek(me->inbox, &me->position);
-        if (!letter && kernel_has_news(me))
+        if (!letter && has_moved(&me->passed_seen, load_acquire(&me->tap.slot->passed)))
             return DATAGRAM_IN_KERNEL;
     }
     if (!letter)
@@ -296,6 +301,12 @@ static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
     wire_pump();
     if (me->finished)
         return false;
+    if (me->inbox && now > me->trimmed + TRIM_EVERY) {
+        me->trimmed = now;
+        lock_take(&wire_lock);
+        inbox_trim(me->inbox);
+        lock_release(&wire_lock);
+    }
     *again |= !flow->carries && now < me->opened + EAGER_FOR;
     if (!process_is_clean())
         return audit_verdict() != VERDICT_PENDING;
@@ -347,6 +358,8 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
  * to get the means to send. */
 static void write_back(struct wire_datagrams *me)
 {
+    if (!inbox_peek(me->inbox, &me->position) || me->socket->device || !routes_can_loop_back())
+        return;
     for (const struct letter *letter; (letter = inbox_peek(me->inbox, &me->position));) {
         if (address_is_multicast(&letter->route.destination) ||
             (!wire.shared && (!process_is_self() || wire_open(false))) ||

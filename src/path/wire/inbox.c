@@ -1,5 +1,6 @@
 #include "path/wire/inbox.h"
 
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
 #include "base/sys.h"
@@ -79,11 +80,23 @@ bool inbox_put(struct inbox *inbox, uint32_t limit, const struct letter *letter,
         letter_at(inbox, tail)->size = INBOX_WRAP;
         tail = next_lap(inbox, tail);
     }
+    if (unlikely(offset_of(inbox, tail) + size > COLOURS))
+        inbox->spread = true;
     struct letter *place = letter_at(inbox, tail);
     *place = *letter;
     copy_bytes(place->data, data, letter->size);
     store_release(&inbox->tail, tail + size);
     return true;
+}
+
+void inbox_trim(struct inbox *inbox)
+{
+    uintptr_t page = getauxval(AT_PAGESZ), first = (uintptr_t)inbox / page * page + page;
+
+    if (!inbox->spread || load_acquire(&inbox->head) != inbox->tail)
+        return;
+    inbox->spread = false;
+    sys(madvise, first, inbox->capacity + COLOURS - page, MADV_REMOVE);
 }
 
 const struct letter *inbox_peek(struct inbox *inbox, uint64_t *position)

@@ -19,6 +19,7 @@ struct inbox {
     OWN_LINE uint64_t head;
     uint64_t tail;
     uint64_t capacity; /* a power of two */
+    bool spread;       /* a backlog has touched more than its first pages */
     OWN_LINE char letters[];
 };
 
@@ -29,6 +30,9 @@ void inbox_free(struct inbox *inbox);
 
 /* Returns false if it holds `limit` bytes already. */
 bool inbox_put(struct inbox *inbox, uint32_t limit, const struct letter *letter, const void *data);
+
+/* Gives back the memory of a past backlog. It counts as putting. */
+void inbox_trim(struct inbox *inbox);
 
 /* The oldest letter, or NULL. `*position` is for inbox_take(). */
 const struct letter *inbox_peek(struct inbox *inbox, uint64_t *position);

@@ -49,6 +49,7 @@ static bool transmit(struct wire_route *route, uint16_t source_port, uint16_t de
             return false;
         pieces[packet.pieces] = iov_next(&data, size);
     }
+    self.kernel_calls++;
     return wire_send(route, &packet) == 0;
 }
 
@@ -151,6 +152,12 @@ void routes_forget(struct routes *routes)
     if (routes->table)
         pages_put(routes->table, TABLE_BYTES);
     routes->table = NULL;
+}
+
+bool routes_can_loop_back(void)
+{
+    return !file_has("/proc/sys/net/ipv4/conf/all/rp_filter", "1", 1) &&
+           !file_has("/proc/sys/net/ipv4/conf/lo/rp_filter", "1", 1);
 }
 
 bool routes_loop_back(const struct datagram_route *came, const void *data, size_t size)

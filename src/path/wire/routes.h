@@ -30,5 +30,7 @@ void routes_learn(struct routes *routes, const struct wire_route *route, const s
 
 void routes_forget(struct routes *routes);
 
-/* Sends a datagram that came from the wire to this host again, by the loopback device. */
+/* Sends a datagram that came from the wire to this host again, by the loopback device. Strict
+ * reverse-path filtering would drop it there. */
+bool routes_can_loop_back(void);
 bool routes_loop_back(const struct datagram_route *came, const void *data, size_t size);
