@@ -68,6 +68,15 @@ void entries_note(struct entries *entries, int fd, uint64_t data)
         entries->incomplete = true;
 }
 
+bool entries_have(const struct entries *entries, uint64_t data)
+{
+    uint32_t link = entries->room ? *bucket_of(entries, data) : 0;
+
+    while (link && entries->at[link - 1].data != data)
+        link = entries->at[link - 1].next;
+    return link || entries->incomplete;
+}
+
 /* A file that is not in our table leaves the set unseen when it is closed, and its number may
  * have been used again. */
 static bool has_left(int set_fd, int fd)

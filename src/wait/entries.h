@@ -15,6 +15,9 @@ struct entries {
 void entries_note(struct entries *entries, int fd, uint64_t data);
 void entries_forget(struct entries *entries, int fd);
 
+/* Whether an entry may have this data. It makes no system call. */
+bool entries_have(const struct entries *entries, uint64_t data);
+
 /* Whether an entry other than that of `fd` may have this data. */
 bool entries_share(struct entries *entries, int set_fd, int fd, uint64_t data);
 

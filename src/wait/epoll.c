@@ -151,12 +151,24 @@ static bool is_echo(struct watch *watch, uint32_t events)
     return echo;
 }
 
+static bool is_since(const struct set *set, uint32_t round, uint32_t first)
+{
+    return round - first <= set->round - first;
+}
+
 /* While we came back from the kernel, another thread may have had a one-shot watch from its path,
  * read the bytes that our event tells of, and armed it again. */
 static bool may_be_stale(const struct watch *watch, uint32_t asked_in)
 {
     return (watch->wanted.events & EPOLLONESHOT) &&
-           watch->changed_in - asked_in <= watch->set->round - asked_in;
+           is_since(watch->set, watch->changed_in, asked_in);
+}
+
+/* Or it may have closed the socket, and with it the watch that would have held our event back. */
+static bool is_orphan(struct set *set, uint64_t data, uint32_t asked_in)
+{
+    return unlikely(is_since(set, set->unindexed_in, asked_in)) &&
+           !entries_have(&set->entries, data);
 }
 
 /* Takes in `count` events that the kernel, asked in that round, has put behind those of this one.
@@ -172,7 +184,8 @@ static bool take_kernel_events(struct round *round, long count, uint32_t asked_i
 
         fruitful |= !watch || !watch->plugged || !watch->sock->receive.started;
         if (!watch) {
-            events[round->count++] = event;
+            if (!is_orphan(round->set, event.data.u64, asked_in))
+                events[round->count++] = event;
             continue;
         }
 
@@ -378,7 +391,8 @@ long wait_epoll(const struct epoll_call *call)
     struct set *set = set_use(call->fd);
     uint64_t timeout = call->timeout;
 
-    if (!set || call->most <= 0 || (!timeout && !load_relaxed(&set->indexed)))
+    if (!set || call->most <= 0 ||
+        (!timeout && !load_relaxed(&set->indexed) && !load_relaxed(&set->plugged)))
         return kernel_wait(call, 0, timeout);
     if (sock_may_freeze())
         wire_stream_settle();

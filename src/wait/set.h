@@ -71,6 +71,7 @@ struct set {
     bool asleep; /* the bells say so */
     bool paths_first;
     uint32_t round, reports;
+    uint32_t unindexed_in; /* the round in which a watch last was */
     struct asking asking;
 
     /* These outlive the set. */

@@ -101,6 +101,7 @@ void watch_unindex(struct watch *watch)
     *link = watch->next_with_hash;
     watch->indexed = false;
     watch->set->indexed--;
+    watch->set->unindexed_in = watch->set->round;
 }
 
 static struct tap *find_tap(struct set *set, const struct bell *bell)

@@ -33,3 +33,44 @@ TEST(epoll_forgets_the_data_of_a_removed_entry_and_a_closed_set)
     sleep_ms(QUIET_MS);
     prove_fast(pair.client, pair.server);
 }
+
+static uint32_t held, released;
+
+static void hold(int number)
+{
+    (void)number;
+    store_release(&held, true);
+    while (!load_acquire(&released))
+        sleep_ms(1);
+}
+
+/* On its waker's core and in the idle class, it wakes to the event and the signal at once. */
+static long wait_last_in_line(int set)
+{
+    OK(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}));
+    return epoll_wait(set, &(struct epoll_event){0}, 1, 10 * QUIET_MS);
+}
+
+/* The owner of a one-shot entry that has fired may free what its data points to. */
+TEST(epoll_gives_no_thread_the_data_of_a_fired_entry_that_was_closed)
+{
+    struct pair pair = promoted_pair();
+    int set = epoll_with(pair.server, EPOLLIN | EPOLLONESHOT);
+    struct call waiter;
+    cpu_set_t one = {0};
+    set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
+    send_unread(pair.client, 0, 10);
+    CHECK_EQ(epoll_one(set, PATIENCE_MS), EPOLLIN);
+    recv_pattern(pair.server, 0, 10);
+
+    CPU_SET(sched_getcpu(), &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
+    on_signal(SIGUSR1, hold, 0);
+    call_block(&waiter, wait_last_in_line, set);
+    send_pattern(pair.client, 10, 1);
+    pthread_kill(waiter.thread, SIGUSR1);
+    WAIT_UNTIL(load_acquire(&held) || call_done(&waiter));
+    OK(close(pair.server));
+    store_release(&released, true);
+    CHECK_LE(call_finish(&waiter), 0);
+}
