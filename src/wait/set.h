@@ -1,6 +1,7 @@
 /* An epoll set. Every socket stays in the real set, under the program's own data. Beside it we keep
  * a watch for each socket; while the socket is promoted the watch is plugged, and listens to its
- * bells. set.c has the set's life and epoll_ctl(), watch.c the plugging, and epoll.c the wait. */
+ * bells. set.c has the set's life and epoll_ctl(), watch.c the plugging, round.c the events, and
+ * epoll.c the wait. */
 #pragma once
 
 #include "base/list.h"
