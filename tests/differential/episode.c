@@ -366,8 +366,25 @@ static void step_promote(int actor, int fd)
     both(&here);
 }
 
+/* A known difference: the entry of a closed descriptor does not hear another process's lanes. */
+static void before_close(int actor, int fd)
+{
+    int end = episode.holds[actor][fd];
+    bool shared = false;
+    for (int other = 0; other < ACTORS; other++)
+        shared |= other != actor && end >= FIRST_END && holding(other, end, end);
+    for (int set = 0; set < FDS && shared; set++)
+        if (episode.holds[actor][set] == EPOLL_SET)
+            both(&(struct op){.call = CALL_EPOLL_CTL,
+                              .actor = actor,
+                              .fd = set,
+                              .other = fd,
+                              .how = EPOLL_CTL_DEL});
+}
+
 static void step_close(int actor, int fd)
 {
+    before_close(actor, fd);
     struct op op = new_op(CALL_CLOSE, actor, fd);
     op.how = (int)below(8);
     both(&op);
@@ -452,6 +469,9 @@ static void step_shutdown(int actor, int fd)
 {
     struct op op = new_op(CALL_SHUTDOWN, actor, fd);
     op.how = ONE_OF(SHUT_WR, SHUT_WR, SHUT_RD, SHUT_RDWR);
+    /* The kernel would give a spare edge for the unread bytes. */
+    if (has(EDGES) && op.how == SHUT_WR && end_at(actor, fd)->unread)
+        return;
     end_at(actor, fd)->shut = peer_at(actor, fd)->shut = true;
     both(&op);
 }
@@ -469,6 +489,8 @@ static void step_dup(int actor, int fd)
     op.how = (int)below(2);
     op.flags = below(2);
     op.other = 3 + (int)below(FDS_USED);
+    if (op.call == CALL_DUP_ONTO)
+        before_close(actor, op.other);
     long copy = has_room(actor) ? both(&op).value : -1;
     if (copy >= 0)
         episode.holds[actor][copy] = episode.holds[actor][fd];
