@@ -30,6 +30,8 @@ struct watcher {
     /* Inside a change: takes the socket out of the real set until the change ends. */
     void (*hide)(struct watcher *watcher);
     int fd; /* the number that it was registered by */
+    /* Only the kernel knows whether its one-shot entry has fired, so only it can report input. */
+    bool unsure;
 };
 
 struct sock {

@@ -112,11 +112,14 @@ bool stream_start(struct sock *sock, int fd, bool sending)
 {
     struct stream *stream = stream_of(sock);
     struct side *side = sending ? &sock->send : &sock->receive;
+    const struct watcher *watcher = load_relaxed(&sock->watcher);
 
     if (side->started || !sock->promoted || sock->leaving || side->in_kernel)
         return side->started;
     /* A reader that we cannot see would never get a killed sender's last bytes from a path. */
     if (sending ? stream->send_stopped : process_awaits_verdict() || process_has_calls())
+        return false;
+    if (!sending && watcher && watcher->unsure)
         return false;
     (sending ? stream->flow->path->start_send : stream->flow->path->start_receive)(stream->flow,
                                                                                    fd);

@@ -19,7 +19,7 @@ static void report(struct round *round, struct watch *watch, uint32_t events)
     watch->slot = (uint32_t)round->count;
     round->call->events[round->count++] = (struct epoll_event){events, {.u64 = watch->data}};
     watch->wanted.fired = watch->wanted.events & EPOLLONESHOT;
-    watch->unsure = false;
+    watch->watcher.unsure = false;
     watch->streak = ++set->reports - watch->reported_at <= BUSY_GAP ? watch->streak + 1 : 0;
     watch->reported_at = set->reports;
 }
@@ -41,7 +41,7 @@ static ALWAYS_INLINE bool check(struct round *round, struct watch *watch)
     bool reported = round_has(round, watch);
     struct edges edges = watch->reported;
 
-    if (!reported && (!watch_is_active(watch) || watch->unsure))
+    if (!reported && (!watch_is_active(watch) || watch->watcher.unsure))
         return false;
     unsigned found = watch_ready(watch, by_edge ? &edges : NULL);
     if (unlikely(found & READY_ASK_KERNEL)) {

@@ -66,7 +66,7 @@ static void hide(struct watcher *watcher)
     struct watch *watch = watch_of(watcher);
 
     if (watch->real.present &&
-        (!(watch->wanted.events & EPOLLONESHOT) || (watch->indexed && !watch->unsure))) {
+        (!(watch->wanted.events & EPOLLONESHOT) || (watch->indexed && !watch->watcher.unsure))) {
         sys(epoll_ctl, watch->set->fd, EPOLL_CTL_DEL, watcher->fd, NULL);
         watch->real.present = false;
     }
@@ -252,7 +252,7 @@ static void give_up_data(struct set *set, uint64_t data, const struct watch *kee
 /* An edge-triggered entry relies on the kernel for its first edge. */
 static bool may_defer(const struct watch *watch, int operation, const struct epoll_event *event)
 {
-    if (!watch->plugged || !watch->indexed || watch->unsure || !process_is_clean())
+    if (!watch->plugged || !watch->indexed || watch->watcher.unsure || !process_is_clean())
         return false;
     if (operation == EPOLL_CTL_DEL)
         return true;
@@ -297,7 +297,7 @@ static long control_watch(struct watch *watch, int operation, struct epoll_event
         watch_plug(watch);
         if (watch->plugged)
             watch_index(watch);
-        watch->unsure = false;
+        watch->watcher.unsure = false;
     }
 
     watch->changed_in = set->round;
@@ -319,10 +319,11 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {
-        *watch = (struct watch){.watcher = {before_change, after_change, drop, evict, hide, fd},
-                                .set = set,
-                                .sock = sock,
-                                .serial = sock->serial};
+        *watch =
+            (struct watch){.watcher = {before_change, after_change, drop, evict, hide, .fd = fd},
+                           .set = set,
+                           .sock = sock,
+                           .serial = sock->serial};
         set_lock(set);
         list_append(&set->members, &watch->member);
         sock->watcher = &watch->watcher;

@@ -24,7 +24,6 @@ struct watch {
         bool present;
         bool fired; /* EPOLLONESHOT has */
     } wanted, real;
-    bool unsure; /* of `fired`, which the kernel alone knew until the watch was first plugged */
 
     bool plugged;
     bool ringing; /* its bells are in the set's taps */

@@ -234,7 +234,8 @@ void watch_wake_sleeper(struct watch *watch)
     struct edges edges = watch->reported;
     bool by_edge = watch->wanted.events & EPOLLET;
 
-    if (!watch->set->sleepers || !watch->indexed || !watch_is_active(watch) || watch->unsure)
+    if (!watch->set->sleepers || !watch->indexed || !watch_is_active(watch) ||
+        watch->watcher.unsure)
         return;
     unsigned found = watch_ready(watch, by_edge ? &edges : NULL);
     /* A sleeper must also learn of a descriptor that it should sleep on. */
@@ -250,7 +251,7 @@ void watch_plug(struct watch *watch)
     if (watch->plugged || !watch->sock->promoted || !(watch->wanted.present || watch->indexed))
         return;
     if (!watch->indexed)
-        watch->unsure = watch->wanted.events & EPOLLONESHOT;
+        watch->watcher.unsure = watch->wanted.events & EPOLLONESHOT;
     watch->plugged = true;
     watch->set->plugged++;
     watch_index(watch);

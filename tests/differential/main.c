@@ -38,18 +38,17 @@ static void make_text(void)
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {{"seed", required_argument, NULL, 's'},
-                                            {"episodes", required_argument, NULL, 'e'},
-                                            {"calls", required_argument, NULL, 'c'},
-                                            {"udp", no_argument, NULL, 'u'},{"verbose", no_argument, NULL, 'v'},
-                                            {0}};
+    static const struct option options[] = {
+        {"seed", required_argument, NULL, 's'},  {"episodes", required_argument, NULL, 'e'},
+        {"calls", required_argument, NULL, 'c'}, {"udp", no_argument, NULL, 'u'},
+        {"verbose", no_argument, NULL, 'v'},     {0}};
     unsigned seed = 1, episodes = 100, calls = 1000;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         CHECK(option != '?');
         if (option == 'v')
             run.verbose = true;
         else if (option == 'u')
- run.udp = true;
+            run.udp = true;
         else
             *(option == 's' ? &seed : option == 'e' ? &episodes : &calls) = strtoul(optarg, 0, 10);
     }

@@ -63,7 +63,8 @@ static _Noreturn void fail(const struct op *op, const char *what)
         print_step(&history[i % HISTORY]);
     printf("FAILED, %s: ", what);
     print_op(op);
-    printf("\nTo see all of it: differential --seed %u --episodes 1 --verbose%s\n", run.seed, run.udp ? " --udp" : "");
+    printf("\nTo see all of it: differential --seed %u --episodes 1 --verbose%s\n", run.seed,
+           run.udp ? " --udp" : "");
     worlds_end();
     exit(1);
 }
