@@ -31,7 +31,8 @@ class PingPong:
         client, server = make_hosts(stage)
         options = ["--tcp", "-i", SERVER_ADDRESS, "-p", PORT, *self.options.split()]
         serve(server, "sockperf", "sr", *options)
-        output, seen = observe(stage, ask(client, "sockperf", "pp", "-m", 64, "-t", 1, *options), 2.5)
+        asker = ask(client, "sockperf", "pp", "-m", 64, "-t", 1, *options)
+        output, seen = observe(stage, asker, 2.5)
         return seen | read_sockperf(output)
 
 
@@ -55,7 +56,8 @@ class Bulk:
         client, server = make_hosts(stage)
         client.shell(self.setup)
         server.shell(self.setup)
-        output, seen = observe(stage, iperf3(client, server, 1, plain_sender=self.plain_sender), 0.3)
+        sender = iperf3(client, server, 1, plain_sender=self.plain_sender)
+        output, seen = observe(stage, sender, 0.3)
         return seen | read_iperf3(output)
 
 
@@ -73,7 +75,8 @@ def switched_hosts(stage: Stage, setup: str) -> tuple[Host, Host]:
     client, server = Host(stage), Host(stage)
     script = "ip link add switch up type bridge;"
     for n, host in enumerate((client, server), 1):
-        script += (f"ip link add port{n} up master switch type veth peer name eth0 netns {host.pid};"
+        script += (f"ip link add port{n} up master switch type veth "
+                   f"peer name eth0 netns {host.pid};"
                    f"nsenter --target {host.pid} --net sh -ec 'ip link set lo up;"
                    f"ip address add 10.7.0.{n}/24 dev eth0; ethtool -K eth0 tso off;"
                    f"ip link set eth0 up; ip link show eth0'; ip link show port{n};")
@@ -97,7 +100,8 @@ class Lossy:
 
 def shared_link(stage: Stage) -> Sample:
     """The rate of one flow beside a plain one."""
-    hosts = switched_hosts(stage, "tc qdisc add dev port2 root tbf rate 200mbit burst 16k limit 150k")
+    hosts = switched_hosts(stage,
+                           "tc qdisc add dev port2 root tbf rate 200mbit burst 16k limit 150k")
     flows = [iperf3(*hosts, 4, PORT + plain, plain, True) for plain in (False, True)]
     return [read_iperf3(stage.finish(flow)) for flow in flows][0]
 

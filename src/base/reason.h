@@ -51,6 +51,8 @@
       "net.ipv4.tcp_ecn=2 and net.ipv4.tcp_sack=1 at both ends")                                   \
     X(TRACKED, "tracked", "NAT or strict connection tracking applies to it",                       \
       "net.netfilter.nf_conntrack_tcp_be_liberal=1, and no NAT on this host")                      \
+    X(LOW_PORT, "low-port", "the keeper could not give it its privileged port again",              \
+      "give the keeper CAP_NET_BIND_SERVICE")                                                      \
     X(ROUTE, "route", "a route, neighbour, link or firewall rule has changed", "more traffic")     \
     X(SILENT, "silent", "the peer has stopped acknowledging, or its window stays shut",            \
       "more traffic, once the peer answers")                                                       \

@@ -163,6 +163,17 @@ static bool has_route(const struct frozen *frozen)
     return found;
 }
 
+/* The port is in use, so a spare socket can only tell whether it would be allowed. */
+static bool may_bind(const struct frozen *frozen)
+{
+    int fd = socket(frozen->local.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+
+    sys_set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    bool allowed = !bind(fd, &frozen->local.any, sizeof frozen->local) || errno == EADDRINUSE;
+    close(fd);
+    return allowed;
+}
+
 static bool set_sequence(int fd, int queue, uint32_t seq)
 {
     return set_tcp(fd, TCP_REPAIR_QUEUE, queue) && set_tcp(fd, TCP_QUEUE_SEQ, (int)seq);
@@ -305,6 +316,8 @@ enum reason repair_take(struct frozen *frozen, int memory)
         return REASON_SHUTDOWN;
     if (!has_route(frozen))
         return REASON_OFF_WIRE;
+    if (!may_bind(frozen))
+        return REASON_LOW_PORT;
     frozen->reuse = sys_option(frozen->fd, SOL_SOCKET, SO_REUSEADDR);
     frozen->keepalive = sys_option(frozen->fd, SOL_SOCKET, SO_KEEPALIVE);
     reason = freeze(frozen) ? read_state(frozen, memory) : REASON_OPTION;

@@ -279,7 +279,7 @@ static void require_capabilities(void)
     errx(1,
          "--wire needs%s. Run as root, or let one group use it:\n"
          "  sudo chgrp GROUP %s\n  sudo chmod 750 %s\n"
-         "  sudo setcap cap_bpf,cap_net_admin,cap_net_raw,cap_ipc_lock=ep %s",
+         "  sudo setcap cap_bpf,cap_net_admin,cap_net_raw,cap_ipc_lock,cap_net_bind_service=ep %s",
          missing, path, path, path);
 }
 

@@ -7,7 +7,7 @@ target_compile_definitions(wire_tcp_cases PRIVATE RELAY_PROGRAM="$<TARGET_FILE:w
                            SHUNT_PROGRAM="$<TARGET_FILE:shunt>")
 
 # With one end under Shunt, each case runs against the Linux stack in both directions.
-set(core stacks_change*/ipv? a_kill_* full_buffers_*)
+set(core stacks_change*/ipv? a_kill_* full_buffers_* a_privileged_*)
 wire_test(wire_tcp wire_tcp_cases client shared ARGS --jobs 16 -long_*)
 wire_test(wire_tcp wire_tcp_cases both shared ARGS --jobs 8 ${core} bytes_survive/*)
 wire_test(wire_tcp wire_tcp_cases both dedicated ARGS ${core})

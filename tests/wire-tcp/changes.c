@@ -207,6 +207,33 @@ TEST_ENDS(a_kill_in_mid_stream_loses_no_accepted_byte)
     recv_end_of_stream(fd);
 }
 
+static int listen_on_port_80(void)
+{
+    struct endpoint at = endpoint(server_host(), 80);
+    int fd = OK(socket(AF_INET, SOCK_STREAM, 0));
+
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    OK(bind(fd, &at.any, at.size));
+    OK(listen(fd, 1));
+    return fd;
+}
+
+TEST_ENDS(a_privileged_port_comes_back_and_can_be_listened_on_again)
+{
+    int listener = is_server() ? listen_on_port_80() : -1;
+
+    meet();
+    int fd = is_server() ? OK(accept(listener, NULL, NULL)) : tcp_connect(server_host(), 80);
+    prove_wire(fd);
+    hand_back(fd);
+    transfer_both_ways(fd, 1000);
+    if (is_server()) {
+        close(listener);
+        CHECK_EQ(port_of(fd), 80);
+        listen_on_port_80();
+    }
+}
+
 #define NFT(rules) "nft 'table inet t { " rules " }'"
 #define CHAIN(hook, rules) "chain " hook " { type filter hook " hook " priority 0; " rules "; };"
 #define DROP_INVALID NFT(CHAIN("input", "ct state invalid drop"))

@@ -46,7 +46,8 @@ def scene_nginx(stage, client, server):
     server.await_port("tcp", PORT)
 
     def carried():
-        pages = run(client, "curl", "-s", f"http://{SERVER_ADDRESS}:{PORT}/page?[1-200]", plain=True)
+        pages = run(client, "curl", "-s", f"http://{SERVER_ADDRESS}:{PORT}/page?[1-200]",
+                    plain=True)
         assert pages == 200 * page
         return any(process["sent"]["fast"]["bytes"] > 10 * len(page)
                    for process in stage.processes())
@@ -56,8 +57,8 @@ def scene_nginx(stage, client, server):
 def scene_iperf(stage, client, server):
     server.start("iperf3", "-s", "-4", "-p", PORT)
     server.await_port("tcp", PORT)
-    sender = client.start("iperf3", "-c", SERVER_ADDRESS, "-p", PORT, "-t", 2, "-b", "1G", "--bidir",
-                          "--json", stdout=PIPE)
+    sender = client.start("iperf3", "-c", SERVER_ADDRESS, "-p", PORT, "-t", 2, "-b", "1G",
+                          "--bidir", "--json", stdout=PIPE)
     stage.await_fast("iperf3", 1 << 20)
     end = json.loads(stage.finish(sender))["end"]
     assert 0 < end["sum_received"]["bytes"] <= end["sum_sent"]["bytes"], end
