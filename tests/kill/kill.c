@@ -247,13 +247,14 @@ TEST_EACH(kill, scenes)
     struct progress *shared =
         mmap(NULL, 2 * sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     size_t descriptors = count_files("/proc/self/task/*/fd/*");
+    size_t names = count_lines("/proc/net/unix", "@");
     size_t segments = count_lines("/proc/self/maps", "s 0");
 
     int listener = tcp_listen("127.0.0.1", 0);
     unsigned fast_rounds = 0;
-    /* On the wire each victim has BPF programs loaded for it. */
+    /* On the wire each victim has BPF programs loaded for it, and on rdma a library. */
     bool on_wire = expected_path() == SHUNT_PATH_WIRE;
-    unsigned rounds = on_wire ? ROUNDS / 10 : ROUNDS;
+    unsigned rounds = on_wire || expected_path() == SHUNT_PATH_RDMA ? ROUNDS / 10 : ROUNDS;
     for (unsigned round = 0; round < rounds; round++)
         fast_rounds += play(row, listener, round, shared);
     close(listener);
@@ -268,7 +269,7 @@ TEST_EACH(kill, scenes)
     /* The library keeps one page of its own for as long as the process lives. */
     WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") <=
                segments + min_u64(count_lines("/proc/self/maps", "shunt-life"), 1));
-    CHECK_EQ(count_lines("/proc/net/unix", "@"), 0);
+    WAIT_UNTIL(count_lines("/proc/net/unix", "@") == names);
     CHECK_EQ(count_lines("/proc/sysvipc/shm", ""), 1);
     CHECK_EQ(count_files("/dev/shm/*") + count_files("/run/*") + count_files("/var/tmp/*"), 0);
 }

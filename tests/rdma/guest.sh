@@ -28,4 +28,20 @@ tcp)
     run tcp/tcp_cases --jobs 3 --timeout 200 'stream_*' 'close_*' 'exit_*' 'epoll_*' 'poll_*' \
         'select_*' 'signal_*' 'threads_*' 'bad_*' 'empty_*' 'successful_*' 'idle_*'
     ;;
+kill)
+    run kill/kill_cases --jobs 1 --timeout 300
+    ;;
+differential)
+    # The tester preloads the library into one of its two worlds.
+    "$build/shunt" run --paths rdma -- env -u LD_PRELOAD "$build/tests/differential/differential" \
+        --episodes "${3:-50}" --calls 5000 --seed "${4:-1}" "$build/libshunt.so"
+    ;;
 esac
+
+# No keeper is left, and no queue pair but the kernel's own.
+for _ in {1..100}; do
+    left=$(pidof shunt-keeper || rdma resource show qp | grep -v GSI) || exit 0
+    sleep 0.2
+done
+echo "left behind: $left"
+exit 1

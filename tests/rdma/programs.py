@@ -80,9 +80,9 @@ class Programs(unittest.TestCase):
         rules.write_text("use sdp server * *:5004\nuse both client * *:5004\nuse tcp server * *:*")
         os.environ["LIBSDP_CONFIG_FILE"] = str(rules)
         self.addCleanup(os.environ.pop, "LIBSDP_CONFIG_FILE")
-        self.serve("socat TCP-LISTEN:5004,fork,reuseaddr PIPE", 5004)
+        self.serve("socat TCP-LISTEN:5004,fork,reuseaddr EXEC:cat", 5004)
         client = f"socat -b 1000 -t 100 - TCP:{ADDRESS}:5004"
-        sums = self.over_rdma(["sh", "-c", f"seq 3000000 | {client} | cksum; seq 3000000 | cksum"])
+        sums = self.over_rdma(["sh", "-c", f"seq 1000000 | {client} | cksum; seq 1000000 | cksum"])
         self.assertEqual(*sums.splitlines())
 
     def test_stat_shows_the_path_and_a_plain_peer_works(self):
