@@ -118,12 +118,14 @@ static bool passes_trial(void)
     return runs_well(become_local_trial);
 }
 
+/* This program makes system calls of its own, so it cannot wait for a clean verdict. */
 static void become_rdma_trial(void)
 {
     char *program = realpath("/proc/self/exe", NULL);
 
     if (program)
-        execl(program, "shunt", "run", "--paths", "rdma", "--", program, "doctor", "--trial", NULL);
+        execl(program, "shunt", "run", "--paths", "rdma", "--profile", "latency", "--", program,
+              "doctor", "--trial", NULL);
     free(program);
 }
 

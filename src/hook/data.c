@@ -54,8 +54,15 @@ static NOINLINE ssize_t receive_in_full(struct sock *sock, int fd, void *data, s
                                         int flags, enum io_call call, struct name *name,
                                         uint32_t signals)
 {
-    struct io io = {.fd = fd, .flags = flags, .call = call, .handlers = self.signals - signals};
+    size_t done =
+        unlikely(sock->lent) ? wait_receive_quick(&rdma_stream_path, sock, data, size, flags) : 0;
 
+    if (done && name)
+        name->size = 0;
+    if (done)
+        return (ssize_t)done;
+
+    struct io io = {.fd = fd, .flags = flags, .call = call, .handlers = self.signals - signals};
     return sys_to_libc(move_buffer(sock, io, data, size, name));
 }
 
@@ -63,7 +70,7 @@ static ALWAYS_INLINE ssize_t receive_buffer(struct sock *sock, int fd, void *dat
                                             int flags, enum io_call call, struct name *name)
 {
     uint32_t signals = self.signals;
-    size_t done = wait_receive_quick(sock, data, size, flags);
+    size_t done = wait_receive_quick(&local_stream_path, sock, data, size, flags);
 
     if (unlikely(!done))
         return receive_in_full(sock, fd, data, size, flags, call, name, signals);

@@ -1,3 +1,4 @@
+#include <poll.h>
 #include <sys/ioctl.h>
 
 #include "proc/process.h"
@@ -226,6 +227,15 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
     return step;
 }
 
+/* Whether the kernel would not sleep in a read of no bytes. */
+static bool is_answered_at_once(struct sock *sock, const struct io *io)
+{
+    struct pollfd entry = {io->fd, POLLIN, 0};
+
+    return io->call == IO_PLAIN || !sock_may_block(sock, io) ||
+           sys(ppoll, &entry, 1, &(struct timespec){0}) == 1;
+}
+
 static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum io_status *status)
 {
     struct flow *flow = stream_of(sock)->flow;
@@ -237,8 +247,10 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     if (plan.grace)
         await_grace();
     flow->path->peek(flow, &view);
-    if (!io->size && span_bytes(&view)) {
+    if (!io->size && (span_bytes(&view) || (sock->lent && view.state == VIEW_BUSY))) {
         step = finish(io, 0);
+    } else if (!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io)) {
+        step = read_as_asked(sock, io);
     } else if (sock->frozen && !sock_may_block(sock, io)) {
         step = finish(io, -EAGAIN);
     } else if (plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) {

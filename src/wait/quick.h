@@ -9,10 +9,18 @@
 #include "wait/spin.h"
 
 #define QUICK_TURNS 2048
+#define QUICK_RDMA_TURNS 256
 
-/* Returns how much it read. With 0 the caller makes the call in full. */
-static ALWAYS_INLINE size_t wait_receive_quick(struct sock *sock, void *data, size_t size,
-                                               int flags)
+static ALWAYS_INLINE long quick_take(const struct stream_path *path, struct flow *flow, void *data,
+                                     size_t size, bool again)
+{
+    return path == &local_stream_path ? local_take(flow, data, size, again)
+                                      : rdma_take(flow, data, size);
+}
+
+/* Returns how much it read from `path`, a constant. With 0 the caller makes the call in full. */
+static ALWAYS_INLINE size_t wait_receive_quick(const struct stream_path *path, struct sock *sock,
+                                               void *data, size_t size, int flags)
 {
     struct biased *lock = &sock->receive.lock;
     long taken = -1;
@@ -24,12 +32,12 @@ static ALWAYS_INLINE size_t wait_receive_quick(struct sock *sock, void *data, si
         return 0;
 
     struct flow *flow = stream_of(sock)->flow;
-    if (likely(sock->receive.started && flow->path == &local_stream_path && size &&
-               process_is_clean()))
-        taken = local_take(flow, data, size, false);
+    if (likely(sock->receive.started && flow->path == path && size && process_is_clean()))
+        taken = quick_take(path, flow, data, size, false);
     if (!taken && !sock->nonblocking && !(flags & MSG_DONTWAIT) && spin_is_paying()) {
-        for (int turns = QUICK_TURNS; !taken && turns && !load_relaxed(&self.deferred); turns--)
-            taken = local_take(flow, data, size, true);
+        for (int turns = path == &local_stream_path ? QUICK_TURNS : QUICK_RDMA_TURNS;
+             !taken && turns && !load_relaxed(&self.deferred); turns--)
+            taken = quick_take(path, flow, data, size, true);
         sock->stats.poll_hits += taken > 0;
         self.record->stats.spin_hits += taken > 0;
     }

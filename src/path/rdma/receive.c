@@ -165,13 +165,12 @@ bool rdma_consume(struct flow *flow, const struct stream_view *view, size_t size
     return true;
 }
 
-__attribute__((flatten)) long rdma_take(struct flow *flow, void *data, size_t size, bool waiting)
+__attribute__((flatten)) long rdma_take(struct flow *flow, void *data, size_t size)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     struct stream_view view;
     size_t unread = look(stream, &view);
 
-    (void)waiting;
     size = min_u64(size, unread);
     /* The socket layer keeps the first bytes, and joins the two halves of a read. */
     if (view.state != VIEW_QUIET || view.position < RDMA_PREFACE + OPENING_SIZE ||

@@ -256,8 +256,8 @@ static ALWAYS_INLINE size_t room_of(const struct rdma_stream *stream)
     return RDMA_RING - min_u64(RDMA_RING, used + (unlikely(!consumed) ? stream->out.backlog : 0));
 }
 
-__attribute__((flatten)) enum send_result rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
-                           bool more, size_t *sent)
+__attribute__((flatten)) enum send_result
+rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size, bool more, size_t *sent)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     struct rdma_sender *out = &stream->out;
