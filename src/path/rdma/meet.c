@@ -50,6 +50,7 @@ static int call_keeper(const struct rdma_stream *stream, struct keeper_message *
     if (result >= 0)
         result = keeper_call(hidden_fd(&path.link), request, NULL);
     lock_release(&path.link_lock);
+    request->body = NULL;
     return result;
 }
 
