@@ -22,6 +22,9 @@
 #define BUCKETS 4096
 #define NAME_PREFIX "\0shunt/udp-sender/"
 
+/* A search that finds no sender is good for this long, because a new one waits before it counts. */
+#define NO_SENDER_FOR (2 * MILLISECOND)
+
 struct census census;
 
 static struct tables {
@@ -32,7 +35,7 @@ static struct tables {
 } * tables;
 
 static size_t entry_count;
-static uint64_t listed_at;
+static uint64_t listed_at, enrolled_at;
 
 static unsigned bucket_of(const struct address *address, bool wildcard)
 {
@@ -213,6 +216,7 @@ bool census_enrol(void)
     sprintf(name.sun_path + sizeof NAME_PREFIX - 1, "%llu", (unsigned long long)sys_cookie(fd));
     if (sys(bind, fd, &name, sizeof name.sun_family + 1 + strlen(name.sun_path + 1)) == 0)
         find_senders(diag_fd(), &callers); /* a kernel without unix_diag would hide us */
+    enrolled_at = clock_now();
     listed_at = 0;
     if (!callers.found || !census_list(&count)) {
         sys(close, fd);
@@ -223,17 +227,26 @@ bool census_enrol(void)
     return epoch == rendezvous_epoch;
 }
 
+bool census_is_complete(void)
+{
+    return clock_now() - enrolled_at > NO_SENDER_FOR + REUSE_FOR;
+}
+
 /* A sender that does not answer has stopped counting too, so its lease runs out meanwhile. */
 void census_announce(const struct address *address)
 {
-    if (process.sandboxed || !(settings.paths & 1u << SHUNT_PATH_LOCAL))
+    static __thread uint64_t no_sender_until;
+    uint64_t began = clock_now(), deadline = began + CENSUS_LEASE;
+
+    if (process.sandboxed || !(settings.paths & 1u << SHUNT_PATH_LOCAL) || began < no_sender_until)
         return;
-    uint64_t deadline = clock_now() + CENSUS_LEASE;
     struct callers callers = {-1, address, 0};
     int diag = netlink_open(NETLINK_SOCK_DIAG);
 
     find_senders(diag, &callers);
     sys(close, diag);
+    if (!callers.found)
+        no_sender_until = began + NO_SENDER_FOR;
     for (uint64_t now; callers.found && (now = clock_now()) < deadline;) {
         struct pollfd answer = {callers.fd, POLLIN, 0};
         struct timespec timeout = clock_to_timespec(deadline - now);

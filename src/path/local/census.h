@@ -55,6 +55,9 @@ struct census_entry {
 /* Makes this process one that census_announce() reaches. */
 bool census_enrol(void);
 
+/* False just after that, while a list could lack a socket whose process has not noticed us yet. */
+bool census_is_complete(void);
+
 /* Returns a list that is at most a moment old and holds until the next call, or NULL. */
 const struct census_entry *census_list(size_t *count);
 

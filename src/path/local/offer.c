@@ -271,6 +271,7 @@ static bool could_receive(const struct census_entry *socket, const struct propos
     return address_is_any(&socket->local) || address_compare(&socket->local, group) == 0;
 }
 
+/* REASON_MEETING means that it is too early to say. */
 static enum reason find_members(struct offer *offer)
 {
     const struct proposal *proposal = &offer->proposal;
@@ -281,6 +282,8 @@ static enum reason find_members(struct offer *offer)
         return REASON_PEER_REMOTE;
     if (!census_enrol())
         return REASON_RESOURCES;
+    if (!census_is_complete())
+        return REASON_MEETING;
     if (!census_find(proposal->sender)) /* it was made in another namespace */
         return REASON_PEER_REMOTE;
     const struct census_entry *sockets = census_list(&count);
@@ -315,12 +318,11 @@ static void on_job(struct job *job)
     running_epoch = rendezvous_epoch;
 
     if (!offer->running && load_relaxed(&offer->outlet)) {
-        offer->running = running < RUNNING_MOST;
+        enum reason refusal = running < RUNNING_MOST ? find_members(offer) : REASON_MEETING;
+        offer->running = refusal != REASON_MEETING;
         running += offer->running;
-        if (offer->running) {
-            enum reason refusal = find_members(offer);
+        if (offer->running)
             refusal ? finish(offer, refusal) : call_next(offer);
-        }
         if (!offer->finished && rendezvous_post(job, offer->running ? PATIENCE : 4 * MILLISECOND))
             return;
     }
