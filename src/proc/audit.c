@@ -27,8 +27,18 @@ static uint64_t load_began, rest_until;
 static bool unloaded;
 
 /* The last object searched, as it was then. The loader only ever appends to its list. */
-static uintptr_t last_place;
-static struct link_map last;
+static struct progress {
+    uintptr_t place;
+    struct link_map map;
+} last;
+
+/* A server that forks for each connection never has a hot socket itself. So that its children need
+ * not each search the same code, the first to find it clean says so in a page that they share. */
+static struct family {
+    uint64_t vouched; /* 1 + the `load_began` of those whom `last` holds for */
+    struct progress last;
+} * family;
+static uint64_t load_before_fork;
 
 /* This may run before a sanitizer's string functions can. */
 static void set_cause(const char *first, const char *second)
@@ -71,7 +81,8 @@ static bool is_same_object(const struct link_map *a, const struct link_map *b)
 static bool has_new_objects(void)
 {
     struct link_map now;
-    return !memory_copy(&now, last_place, sizeof now) || !is_same_object(&now, &last) || now.l_next;
+    return !memory_copy(&now, last.place, sizeof now) || !is_same_object(&now, &last.map) ||
+           now.l_next;
 }
 
 void audit_note_calls(const char *cause)
@@ -159,16 +170,27 @@ static bool audit_new_objects(void)
 {
     struct link_map map;
     uintptr_t place = (uintptr_t)_r_debug.r_map;
+    bool resumable = !exchange(&unloaded, false);
+    uint64_t load = load_acquire(&load_began);
 
-    if (!exchange(&unloaded, false) && memory_copy(&map, last_place, sizeof map) &&
-        is_same_object(&map, &last))
+    if (family && load_acquire(&family->vouched) == 1 + load) {
+        last = family->last;
+        full_fence();
+        resumable = load_relaxed(&family->vouched) == 1 + load;
+    }
+    if (resumable && memory_copy(&map, last.place, sizeof map) && is_same_object(&map, &last.map))
         place = (uintptr_t)map.l_next;
     for (; place && audit_verdict() != VERDICT_HAS_CALLS; place = (uintptr_t)map.l_next) {
         if (!memory_copy(&map, place, sizeof map))
             return false;
         audit_object(&map);
-        last = map;
-        last_place = place;
+        last = (struct progress){place, map};
+    }
+    if (family && load == load_before_fork && audit_verdict() == VERDICT_PENDING &&
+        load_relaxed(&family->vouched) != 1 + load) {
+        store_fenced(&family->vouched, 0);
+        family->last = last;
+        store_release(&family->vouched, 1 + load);
     }
     return true;
 }
@@ -194,6 +216,17 @@ void audit_run(void)
     compare_swap(&stats.audit_state, STATE(VERDICT_PENDING, true), STATE(VERDICT_CLEAN, true));
     now = clock_now();
     rest_until = now + (now - began) * DUTY;
+}
+
+void audit_before_fork(void)
+{
+    load_before_fork = load_acquire(&load_began);
+    if (family || audit_verdict() != VERDICT_PENDING || process.sandboxed)
+        return;
+
+    long page =
+        sys(mmap, NULL, sizeof *family, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    store_release(&family, page < 0 ? NULL : (struct family *)page);
 }
 
 void audit_hurry(void)

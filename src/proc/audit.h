@@ -22,6 +22,9 @@ bool audit_wanted(void);
 /* The library itself has loaded code, and waits for the verdict: skip the rest between runs. */
 void audit_hurry(void);
 
+/* Under table_lock, in a process that has sockets. */
+void audit_before_fork(void);
+
 /* The notes below are taken before what they announce can happen. They copy `cause`. */
 
 /* The process has such calls. */

@@ -67,6 +67,8 @@ static size_t count_unshared(void)
 void share_before_fork(void)
 {
     lock_take(&table_lock);
+    if (table_end)
+        audit_before_fork();
     size_t count = process.sandboxed ? 0 : count_unshared();
     struct share_block *block = count ? block_make(count) : NULL;
 

@@ -82,6 +82,7 @@ static ALWAYS_INLINE long io_whole_call(const struct io *io)
         return io->sending ? real(sendmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags)
                            : real(recvmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags, NULL);
     case IO_TRANSFER:
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): this kind of call has one
         if (io->transfer->splices)
             return real(splice)(io->transfer->from, io->transfer->offset, fd, NULL, io->size,
                                 io->transfer->splice_flags);

@@ -106,6 +106,30 @@ TEST(a_plain_program_is_clean_and_so_is_its_child)
     CHECK_EQ(reap(child), 0);
 }
 
+static void check_child_verdict(void *hidden_code, enum verdict verdict)
+{
+    IN_CHILD (child) {
+        if (hidden_code)
+            OK(mprotect(hidden_code - (uintptr_t)hidden_code % getpagesize(), 1, PROT_NONE));
+        await_verdict(tcp_pair(), verdict, "");
+    }
+    CHECK_EQ(reap(child), 0);
+}
+
+/* A child that searched for itself could not read the hidden code. */
+TEST(children_share_one_search_until_their_parent_loads_more)
+{
+    void *code = dlsym(load("libaudit_futex.so", 0), "own_call");
+
+    tcp_listen("127.0.0.1", 0);
+    check_child_verdict(code, VERDICT_UNKNOWN);
+    check_child_verdict(NULL, VERDICT_CLEAN);
+    check_child_verdict(code, VERDICT_CLEAN);
+    load("libaudit_write.so", 0);
+    check_child_verdict(NULL, VERDICT_HAS_CALLS);
+    check_child_verdict(NULL, VERDICT_HAS_CALLS);
+}
+
 static const struct {
     const char *name;
 } harmless[] = {{"libaudit_futex.so"}, {"libcrypto.so.3"}, {"libgomp.so.1"}, {"libstdc++.so.6"}};
