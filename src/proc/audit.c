@@ -12,9 +12,9 @@
 #include "proc/process.h"
 #include "proc/service.h"
 
-/* dlopen's hook ends in a tail call, so it cannot say when the load is over. The audit waits this
- * long, and until the loader is idle. A load that is slower still, or one that libc makes for
- * itself, shows at the next tick or symbol lookup. */
+/* dlopen's hook ends in a tail call, so it cannot say when the load is over. The audit waits until
+ * the thread is seen elsewhere or this long has passed, and the loader is idle. A load that is
+ * slower still, or one that libc makes for itself, shows at the next tick or symbol lookup. */
 #define LOAD_TIME (100 * MILLISECOND)
 
 /* A program that keeps loading and unloading gives the audit at most this part of a core. */
@@ -23,7 +23,8 @@
 /* The verdict and stats.audited change as one word, so that a load during a run spoils the run. */
 #define STATE(verdict, audited) ((uint32_t)(verdict) | (uint32_t)(audited) << 16)
 
-static uint64_t load_began, rest_until;
+static uint64_t load_began, load_over, rest_until;
+static pthread_t loader; /* 0 if several threads may be loading */
 static bool unloaded;
 
 /* The last object searched, as it was then. The loader only ever appends to its list. */
@@ -113,6 +114,8 @@ static bool is_traffic_function(const char *name)
 
 void audit_note_lookup(void *handle, const char *name, bool versioned, const void *caller)
 {
+    if (handle != RTLD_NEXT)
+        audit_note_not_loading();
     if (handle != RTLD_NEXT && audit_verdict() == VERDICT_CLEAN && !process.sandboxed &&
         has_new_objects())
         renew();
@@ -128,8 +131,21 @@ void audit_note_lookup(void *handle, const char *name, bool versioned, const voi
 
 void audit_note_load(void)
 {
-    store_release(&load_began, clock_now());
+    uint64_t now = clock_now();
+    bool alone =
+        exchange(&load_over, now + LOAD_TIME) <= now || load_acquire(&loader) == pthread_self();
+
+    store_release(&loader, alone ? pthread_self() : 0);
+    store_release(&load_began, now);
     renew();
+}
+
+void audit_note_not_loading(void)
+{
+    uint64_t over = load_acquire(&load_over);
+
+    if (load_acquire(&loader) == pthread_self() && compare_swap(&load_over, over, 0))
+        compare_swap(&loader, pthread_self(), 0);
 }
 
 void audit_note_unload(void)
@@ -200,21 +216,20 @@ void audit_run(void)
     if (audit_verdict() == VERDICT_CLEAN && !has_new_objects())
         return;
     renew();
-    uint64_t now = clock_now(), settled = load_acquire(&load_began) + LOAD_TIME;
-    if (now < settled)
-        sys_sleep(settled - now);
+    for (uint64_t end = clock_now() + LOAD_TIME;
+         clock_now() < min_u64(end, load_acquire(&load_over));)
+        sys_sleep(2 * MILLISECOND);
 
     fetch_or(&stats.audit_state, STATE(0, true));
     uint64_t began = clock_now();
-    if (began < load_acquire(&load_began) + LOAD_TIME ||
-        load_acquire(&_r_debug.r_state) != RT_CONSISTENT) {
+    if (began < load_acquire(&load_over) || load_acquire(&_r_debug.r_state) != RT_CONSISTENT) {
         fetch_and(&stats.audit_state, ~STATE(0, true));
         return;
     }
     if (!audit_new_objects())
         worsen(VERDICT_UNKNOWN, "the program's code cannot be read", "");
     compare_swap(&stats.audit_state, STATE(VERDICT_PENDING, true), STATE(VERDICT_CLEAN, true));
-    now = clock_now();
+    uint64_t now = clock_now();
     rest_until = now + (now - began) * DUTY;
 }
 

@@ -35,3 +35,6 @@ void audit_note_protection(int protection);
 void audit_note_lookup(void *handle, const char *name, bool versioned, const void *caller);
 void audit_note_load(void);
 void audit_note_unload(void);
+
+/* Whatever this thread was loading is mapped by now. */
+void audit_note_not_loading(void);

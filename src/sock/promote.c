@@ -172,6 +172,7 @@ static void look_for_path(struct sock *sock, int fd)
     if (signal_in_handler())
         return;
     thread_record();
+    audit_note_not_loading();
     if (!obstacle(sock))
         service_start(&sock_service, fd);
 
