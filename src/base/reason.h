@@ -53,7 +53,8 @@
       "net.netfilter.nf_conntrack_tcp_be_liberal=1, and no NAT on this host")                      \
     X(LOW_PORT, "low-port", "the keeper could not give it its privileged port again",              \
       "give the keeper CAP_NET_BIND_SERVICE")                                                      \
-    X(ROUTE, "route", "a route, neighbour, link or firewall rule has changed", "more traffic")     \
+    X(ROUTE, "route", "its link or the firewall has changed, or its route is in doubt",            \
+      "more traffic")                                                                              \
     X(SILENT, "silent", "the peer has stopped acknowledging, or its window stays shut",            \
       "more traffic, once the peer answers")                                                       \
     X(RDMA_PEER, "rdma-peer", "the peer has not answered over RDMA", "run the peer with --rdma")   \

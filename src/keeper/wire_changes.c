@@ -12,12 +12,9 @@
 #include "keeper/wire.h"
 #include "proto/checksum.h"
 
-/* Linux 6.14's RTNLGRP_IPV4_MCADDR and RTNLGRP_IPV6_MCADDR, and their messages. */
+/* Linux 6.14's RTNLGRP_IPV4_MCADDR and RTNLGRP_IPV6_MCADDR. */
 #define GROUP_IPV4_MEMBERS 37
 #define GROUP_IPV6_MEMBERS 38
-
-#define NEW_MEMBERSHIP 56
-#define LOST_MEMBERSHIP 57
 
 #define BUFFER_SIZE 32768
 
@@ -130,17 +127,22 @@ static int note_neighbour(const struct nlattr *attribute, void *data)
     return MNL_CB_OK;
 }
 
+static bool is_ours(uint32_t ifindex)
+{
+    for (unsigned i = 0; i < wire_interface_count; i++)
+        if (wire_interfaces[i].device.ifindex == ifindex)
+            return true;
+    return false;
+}
+
 /* Most news of a neighbour is only that its entry has aged or been confirmed. */
 static bool neighbour_changed(const struct nlmsghdr *message)
 {
     static struct neighbour recent[1024];
     const struct ndmsg *header = mnl_nlmsg_get_payload(message);
     struct neighbour now = {.ifindex = (uint32_t)header->ndm_ifindex};
-    bool ours = false;
 
-    for (unsigned i = 0; i < wire_interface_count; i++)
-        ours |= wire_interfaces[i].device.ifindex == now.ifindex;
-    if (!ours)
+    if (!is_ours(now.ifindex))
         return false;
     mnl_attr_parse(message, sizeof *header, note_neighbour, &now);
     if (message->nlmsg_type == RTM_DELNEIGH)
@@ -155,12 +157,13 @@ static bool neighbour_changed(const struct nlmsghdr *message)
 
 static int note_change(const struct nlmsghdr *message, void *data)
 {
-    bool is_neighbour = message->nlmsg_type == RTM_NEWNEIGH || message->nlmsg_type == RTM_DELNEIGH;
+    const struct ifinfomsg *link = mnl_nlmsg_get_payload(message);
+    uint16_t type = message->nlmsg_type;
 
-    if (message->nlmsg_type == NEW_MEMBERSHIP || message->nlmsg_type == LOST_MEMBERSHIP)
-        *(uint32_t *)data |= WIRE_REPORT_STEP;
-    else
-        *(uint32_t *)data |= !is_neighbour || neighbour_changed(message);
+    if ((type == RTM_NEWLINK || type == RTM_DELLINK) && is_ours((uint32_t)link->ifi_index))
+        *(uint32_t *)data |= 1;
+    else if ((type != RTM_NEWNEIGH && type != RTM_DELNEIGH) || neighbour_changed(message))
+        *(uint32_t *)data |= WIRE_MILD_STEP;
     return MNL_CB_OK;
 }
 

@@ -69,7 +69,7 @@ void engine_check(const struct tcp *tcp)
         lost += flight->lost * flight->size;
     }
     CHECK(at == send->next && sacked == send->sacked && lost == send->lost);
-    CHECK(send->next <= send->high && send->high <= send->queue.tail);
+    CHECK(send->next == send->high && send->high <= send->queue.tail);
     CHECK(send->next == send->queue.head || send->timer_at != FOREVER);
     CHECK_LE(tcp_queued(&send->queue), send->queue.size);
     CHECK_GE(tcp->cubic.window, tcp->terms.mss);

@@ -164,7 +164,7 @@ TEST_ENDS_EACH(changes_do_not_disturb_a_thread_in, sleepers)
     meet();
 }
 
-/* A new host's addresses take a second or two to settle, and that rightly makes routes stale. */
+/* A machine that stalls for half a second rightly lets a route go stale, so this tries again. */
 TEST_ENDS(a_connection_outlasts_its_first_route)
 {
     int fd = ends_connect();
@@ -174,6 +174,8 @@ TEST_ENDS(a_connection_outlasts_its_first_route)
         uint64_t before = info_of(fd).sent.kernel_bytes;
         for (int i = 0; i < 13; i++) {
             transfer_both_ways(fd, 100);
+            if (i == 3)
+                shell("ip route add 10.9.0.0/16 dev eth0; ip route del 10.9.0.0/16");
             sleep_ms(100);
         }
         stayed = info_of(fd).sent.kernel_bytes == before;

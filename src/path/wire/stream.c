@@ -203,7 +203,8 @@ static bool due(struct flow *flow, uint64_t now, bool *again)
         wire_stream_leave(stream, REASON_ROUTE);
     } else if (!process_is_clean()) {
         wire_stream_leave(stream, audit_verdict() == VERDICT_PENDING ? REASON_COLD : REASON_UNSEEN);
-    } else if (stream->route.expires < clock_coarse() + WIRE_TRUST_NS / 2) {
+    } else if (stream->route.expires < clock_coarse() + WIRE_TRUST_NS / 2 ||
+               stream->route.generation != wire_generation()) {
         wire_learn(&stream->tap);
         tell_keeper(stream, CONNECTION_RENEW);
     }

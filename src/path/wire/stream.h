@@ -47,7 +47,7 @@ static inline struct wire_stream *wire_stream_of(struct flow *flow)
 
 static inline bool generation_holds(uint32_t generation)
 {
-    return (wire_generation() - generation) % WIRE_REPORT_STEP == 0;
+    return (wire_generation() - generation) % WIRE_MILD_STEP == 0;
 }
 
 static inline bool wire_stream_has_route(const struct wire_stream *stream)

@@ -75,9 +75,11 @@ static bool transmit(const struct output *out, uint64_t start, uint32_t size)
     packet.size = size;
     packet.mss = tcp->terms.mss;
     tcp_spans(tcp, &tcp->send.queue, start, size, packet.payload);
-    if (start + size > tcp->send.high)
-        store_release(&tcp->send.high, start + size);
+    uint64_t high = tcp->send.high;
+    store_release(&tcp->send.high, max_u64(high, start + size));
     if (unlikely(!out->emit(out->context, &packet))) {
+        /* The kernel would take these bytes for sent, and wait for a timeout. */
+        tcp->send.high = high;
         tcp->send.retry_at = out->now + DEVICE_RETRY;
         return false;
     }

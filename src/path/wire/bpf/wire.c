@@ -528,7 +528,7 @@ int on_egress(struct __sk_buff *skb)
 
     /* A membership report: a group that we send to may have got a member on this host. */
     if (is_ipv4(&head) ? head.u8[9] == IPPROTO_IGMP : head.u8[6] == NEXT_HOP_BY_HOP)
-        __sync_fetch_and_add(&shared.generation, WIRE_REPORT_STEP);
+        __sync_fetch_and_add(&shared.generation, WIRE_MILD_STEP);
     if (learning) {
         *asked = 0;
         if (learn(skb, &head, cookie))
