@@ -7,6 +7,7 @@
 #define NEVER UINT32_MAX
 #define BYTES_FOR_A_MESSAGE 8192
 #define LEAST_RETRY_HEAT 16
+#define ROUTE_FAILURES 3 /* changes of the network in quick succession that cost no wait */
 #define MOST_FAILURES 12
 #define NO_GAIN_FAILURES 9 /* finding that out takes tens of thousands of messages */
 
@@ -61,8 +62,10 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
         reason == REASON_RULE || reason == REASON_RDMA_LIBRARY || reason == REASON_RDMA_KEEPER ||
         reason == REASON_SANDBOX)
         return NEVER;
-    if (reason == REASON_ROUTE)
+    if (reason == REASON_ROUTE && sock->failures < ROUTE_FAILURES) {
+        sock->failures++;
         return 0;
+    }
     if (reason == REASON_COLD)
         return settings.promote_after;
     if (reason == REASON_NO_GAIN)

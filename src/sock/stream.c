@@ -205,6 +205,7 @@ static void seize(struct sock *sock)
     sock->frozen = flow->state == FLOW_OPEN;
     if (sock->frozen) {
         sock->send.started = sock->receive.started = sock->own_output = true;
+        stream_of(sock)->firewall_at = clock_now();
         sock_set_path(sock, flow->path->id, REASON_NONE);
         sock_attend_later(sock);
     }
@@ -290,6 +291,9 @@ static enum retreat_result retreat(struct sock *sock, int fd)
     enum retreat_result result = RETREAT_DONE;
 
     if (sock->frozen) {
+        /* A stay that has paid for its making is no failure. */
+        if (clock_now() - stream->firewall_at > FIREWALL_PERIOD / 2)
+            sock->failures = 0;
         /* Until it is done, the path still carries both sides. */
         begin_rebuild(sock);
         result = stream->flow->path->retreat(stream->flow, checked(stream, fd));

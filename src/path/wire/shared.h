@@ -67,8 +67,9 @@ struct wire_shared {
     struct wire_slot slots[WIRE_SLOTS];
 };
 
-/* A change of routes, neighbours or memberships moves the generation on by this much. A connection
- * then only learns its route again; for any other step it goes back to the kernel. */
+/* A change of routes, neighbours or memberships, or an ICMP error for UDP, moves the generation on
+ * by this much. A connection then only learns its route again; for any other step it goes back to
+ * the kernel. */
 #define WIRE_MILD_STEP 0x10000U
 
 #define WIRE_OWNER_DIED 0x40000000

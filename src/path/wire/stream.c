@@ -192,7 +192,6 @@ static bool due(struct flow *flow, uint64_t now, bool *again)
 {
     struct wire_stream *stream = wire_stream_of(flow);
 
-    (void)now;
     stream->away = !stream->called;
     wire_stream_advance(stream);
     stream->called = false;
@@ -203,8 +202,10 @@ static bool due(struct flow *flow, uint64_t now, bool *again)
         wire_stream_leave(stream, REASON_ROUTE);
     } else if (!process_is_clean()) {
         wire_stream_leave(stream, audit_verdict() == VERDICT_PENDING ? REASON_COLD : REASON_UNSEEN);
-    } else if (stream->route.expires < clock_coarse() + WIRE_TRUST_NS / 2 ||
-               stream->route.generation != wire_generation()) {
+    } else if (now >= stream->probed_at + SERVICE_TICK &&
+               (stream->route.expires < clock_coarse() + WIRE_TRUST_NS / 2 ||
+                stream->route.generation != wire_generation())) {
+        stream->probed_at = now;
         wire_learn(&stream->tap);
         tell_keeper(stream, CONNECTION_RENEW);
     }

@@ -169,11 +169,6 @@ static __always_inline struct wire_slot *slot_named(struct wire_name name, uint8
     return slot->serial == name.serial && !ended ? slot : NULL;
 }
 
-static __always_inline void outdate_everything(void)
-{
-    __sync_fetch_and_add(&shared.generation, 1);
-}
-
 static __always_inline void uncount(struct wire_slot *slot)
 {
     __sync_fetch_and_add(&slot->state, -(1LL << WIRE_TAKEN_SHIFT));
@@ -316,6 +311,15 @@ static __always_inline bool is_icmp_error(const struct parsed *packet)
     return packet->protocol == NEXT_ICMPV6 && (type < 128 || type == 137);
 }
 
+static __always_inline bool quotes_udp(struct __sk_buff *skb, const union head *head)
+{
+    uint8_t protocol = 0;
+
+    bpf_skb_load_bytes_relative(skb, is_ipv4(head) ? IPV4_HEAD + 9 : IPV6_HEAD + 6, &protocol, 1,
+                                BPF_HDR_START_NET);
+    return protocol == IPPROTO_UDP;
+}
+
 SEC("tc")
 int on_ingress(struct __sk_buff *skb)
 {
@@ -333,7 +337,7 @@ int on_ingress(struct __sk_buff *skb)
     if (!parse(&head, &packet))
         return TCX_NEXT;
     if (is_icmp_error(&packet))
-        outdate_everything();
+        __sync_fetch_and_add(&shared.generation, quotes_udp(skb, &head) ? WIRE_MILD_STEP : 1);
     if (packet.protocol == IPPROTO_UDP && skb->gso_size)
         packet.whole = false;
 
