@@ -56,6 +56,7 @@ static ALWAYS_INLINE bool check(struct round *round, struct watch *watch)
             return false;
         if (!(events & EPOLLOUT))
             edges.refusals = watch->reported.refusals;
+        edges.echoes = watch->reported.echoes; /* their kernel event is still to come */
         watch->reported = edges;
         if (!reported && (found & READY_ASK_KERNEL) && (watch->wanted.events & ~events & EPOLLOUT))
             events |= kernel_state(watch);

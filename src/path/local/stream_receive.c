@@ -237,7 +237,8 @@ unsigned local_ready(struct flow *flow, struct edges *edges)
         uint64_t direct = (load_acquire(&lane->kernel_sent) & ~LANE_IN_KERNEL) - echoes;
         edges->arrivals = state == VIEW_BUSY ? load_acquire(&lane->tail) : look.head + look.unread;
         edges->news = edges->arrivals + direct;
-        edges->echoes = calm && state != VIEW_BUSY ? echoes : 0;
+        /* A write-back wakes the reader before it lifts its claim. */
+        edges->echoes = calm ? echoes + (look.claimed ? edges->arrivals - look.head : 0) : 0;
     }
     /* Bytes behind the kernel's are readable only once those have come, but they are an edge. */
     bool readable = state == VIEW_BUSY || (look.unread && (!look.in_kernel || edges));
