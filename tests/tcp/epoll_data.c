@@ -44,11 +44,13 @@ static void hold(int number)
         sleep_ms(1);
 }
 
-/* On its waker's core and in the idle class, it wakes to the event and the signal at once. */
+/* On its waker's core and in the batch class, it wakes to the event and the signal at once. */
 static long wait_last_in_line(int set)
 {
-    OK(sched_setscheduler(0, SCHED_IDLE, &(struct sched_param){0}));
-    return epoll_wait(set, &(struct epoll_event){0}, 1, 10 * QUIET_MS);
+    struct epoll_event event;
+    OK(sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0}));
+    CHECK_EQ(TEMP_FAILURE_RETRY(epoll_wait(set, &event, 1, -1)), 1);
+    return event.data.fd;
 }
 
 /* The owner of a one-shot entry that has fired may free what its data points to. */
@@ -56,6 +58,7 @@ TEST(epoll_gives_no_thread_the_data_of_a_fired_entry_that_was_closed)
 {
     struct pair pair = promoted_pair();
     int set = epoll_with(pair.server, EPOLLIN | EPOLLONESHOT);
+    int bell = OK(eventfd(0, 0));
     struct call waiter;
     cpu_set_t one = {0};
     set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -71,6 +74,7 @@ TEST(epoll_gives_no_thread_the_data_of_a_fired_entry_that_was_closed)
     pthread_kill(waiter.thread, SIGUSR1);
     WAIT_UNTIL(load_acquire(&held) || call_done(&waiter));
     OK(close(pair.server));
+    OK(epoll_change(set, EPOLL_CTL_ADD, bell, EPOLLOUT));
     store_release(&released, true);
-    CHECK_LE(call_finish(&waiter), 0);
+    CHECK_EQ(call_finish(&waiter), bell);
 }
