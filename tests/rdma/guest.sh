@@ -3,8 +3,9 @@
 set -eu
 build=$1
 export TEST_SHUNT=both TEST_PATH=rdma
+paths=(--paths rdma)
 run() {
-    "$build/shunt" run --paths rdma -- "$build/tests/$1" "${@:2}"
+    "$build/shunt" run "${paths[@]}" -- "$build/tests/$1" "${@:2}"
 }
 
 # Each program would load and audit every provider, which under emulation takes seconds.
@@ -17,6 +18,7 @@ short)
     run rdma/rdma_cases 'last_*'
     ;;
 guests)
+    paths=(--rdma)
     tc qdisc add dev eth0 clsact
     run rdma/rdma_cases --jobs 1 --timeout 100 'guests_*'
     ;;
