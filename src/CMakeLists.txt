@@ -25,7 +25,7 @@ if(library)
     target_compile_options(libshunt PRIVATE -U_FORTIFY_SOURCE -fno-plt -ftls-model=initial-exec)
     target_link_options(libshunt PRIVATE LINKER:-z,now,-z,defs,-z,nodelete,-Bsymbolic)
     # The linker learns of functions written in assembly only from finished objects.
-    set_source_files_properties(hook/audit.c PROPERTIES COMPILE_OPTIONS -fno-lto)
+    set_source_files_properties(hook/audit.c hook/vfork.c PROPERTIES COMPILE_OPTIONS -fno-lto)
 endif()
 
 # Each program has a folder with a CMakeLists.txt of its own.

@@ -194,6 +194,8 @@ HOOK int clone(int (*run)(void *), void *stack, int flags, void *argument, ...)
     void *parent_tid = va_arg(rest, void *), *tls = va_arg(rest, void *),
          *child_tid = va_arg(rest, void *);
     va_end(rest);
+    if (flags & (CLONE_VM | CLONE_SETTLS))
+        process.lends_memory = true;
     if (!run || (flags & (CLONE_VM | CLONE_SETTLS)))
         return real(clone)(run, stack, flags, argument, parent_tid, tls, child_tid);
 

@@ -171,6 +171,8 @@ HOOK long syscall(long number, ...)
     take_notice(number, a);
 
     unsigned long flags = fork_flags(number, a);
+    if ((flags & CLONE_VM) && (number == SYS_clone || number == SYS_clone3))
+        process.lends_memory = true;
     before_bare_fork(flags);
     result = real(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
     after_bare_fork(flags, !result);

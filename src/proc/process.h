@@ -11,7 +11,8 @@ struct process {
     int pid;
     bool sandboxed; /* the program installed a seccomp filter: make no call of our own */
     bool exiting;
-    bool cpu_limited; /* its quota is too small to spin on */
+    bool lends_memory; /* it has called vfork(), or clone() to the same effect */
+    bool cpu_limited;  /* its quota is too small to spin on */
 };
 
 extern struct process process;

@@ -255,7 +255,7 @@ struct sock *sock_create(int fd, enum stats_kind kind, const struct sock_ops *op
     process_init();
     share_watch_forks();
     table_forget(fd);
-    if (!process_is_self())
+    if (!table_is_ours())
         return NULL;
 
     lock_take(&table_lock);

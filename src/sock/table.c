@@ -5,6 +5,7 @@
 
 #include "base/reason.h"
 #include "proc/process.h"
+#include "sock/sock.h"
 
 struct lock table_lock;
 struct file *table_first[TABLE_LEAF];
@@ -61,10 +62,17 @@ static void close_entry(int fd)
     }
 }
 
+/* A child made unseen can harm only promoted sockets, and no clean process makes one. */
+bool table_is_ours(void)
+{
+    return (!process.lends_memory && (!load_relaxed(&sock_promoted_count) || process_is_clean())) ||
+           process_is_self();
+}
+
 /* A vfork child closes its own descriptors, not those that the table describes. */
 void table_close(int fd)
 {
-    if (table_get(fd) && process_is_self())
+    if (table_get(fd) && table_is_ours())
         close_entry(fd);
 }
 

@@ -83,6 +83,9 @@ void share_after_fork(bool in_child);
 void table_close(int fd);
 void table_close_range(unsigned first, unsigned last);
 
+/* process_is_self(), mostly without its system call: every connection pays for this twice. */
+bool table_is_ours(void);
+
 /* The kernel has just given out `fd`, so any entry for it was closed behind our back. */
 void table_forget(int fd);
 
