@@ -23,11 +23,11 @@ def read_sockperf(output: str) -> Sample:
             "tail": 1e3 * number("percentile 99.900 = +NUMBER", output)}
 
 
-def sockperf_client(stage: Stage, mode: str, *options: object) -> Sample:
+def sockperf_client(stage: Stage, mode: str, *options: object, seconds: int = 1) -> Sample:
     """It sleeps for 2 s before it starts, and its ping-pong needs room for each sample."""
     room = ["--mps=12000000"] if mode == "pp" else []
-    output, seen = run_client(stage, "sockperf", mode, "-m", 64, "-t", 1, *room, *options,
-                              delay=2.5)
+    output, seen = run_client(stage, "sockperf", mode, "-m", 64, "-t", seconds, *room,
+                              *options, delay=1.5 + seconds)
     return seen | read_sockperf(output)
 
 

@@ -26,7 +26,7 @@ class PingPong:
         options = [*where, *self.options.split()]
         with on_core(SERVER_CORE):
             stage.start("sockperf", "sr", *options, *["--force-unicast-reply"][:self.groups])
-        return sockperf_client(stage, "pp", *options)
+        return sockperf_client(stage, "pp", *options, seconds=3 if self.groups > 100 else 1)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,11 @@ static NOINLINE ssize_t receive_in_full(struct sock *sock, int fd, void *data, s
     if (done)
         return (ssize_t)done;
 
-    struct io io = {.fd = fd, .flags = flags, .call = call, .handlers = self.signals - signals};
+    struct io io = {.fd = fd,
+                    .flags = flags,
+                    .call = call,
+                    .handlers = self.signals - signals,
+                    .turns = spin_is_paying() ? QUICK_TURNS : 0};
     return sys_to_libc(move_buffer(sock, io, data, size, name));
 }
 

@@ -142,6 +142,10 @@ bool local_datagram_send(struct datagram_flow *flow, int fd, const struct datagr
 enum datagram_look local_datagram_peek(struct datagram_flow *flow, struct datagram *datagram);
 bool local_datagram_consume(struct datagram_flow *flow, bool lend);
 
+/* Just after a peek that found nothing: a word, or NULL. Until another call is made on the
+ * receiving side, no peek will find anything while that word is `*value`. */
+const uint32_t *local_datagram_quiet_word(struct datagram_flow *flow, uint32_t *value);
+
 /* Counts this process's kernel sends by destination port, so that a path can set `after_kernel`. */
 extern uint32_t datagram_kernel_sends[1024];
 

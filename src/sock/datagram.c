@@ -10,6 +10,8 @@
 /* A hot socket that no path carries turns cold after this long without traffic. */
 #define QUIET_FOR (5 * SECOND)
 
+#define FEED_HOT_AFTER 4
+
 static const struct datagram_path *const paths[] = {&local_datagram_path, &wire_datagram_path};
 
 _Static_assert(COUNT_OF(paths) <= DATAGRAM_PATHS, "each may have a flow");
@@ -66,6 +68,7 @@ static void describe(struct sock *sock, int fd)
 
 static void arm(struct sock *sock, struct sleep_plan *plan)
 {
+    datagrams_of(sock)->quiet_word = NULL;
     each_flow (flow, datagrams_of(sock))
         flow->path->arm(flow, plan);
 }
@@ -94,6 +97,8 @@ static void follow_flows(struct sock *sock, int fd)
     else if (!datagrams->borrowed)
         datagrams->mode = DATAGRAM_MUST_BORROW;
     sock->kernel_due = true;
+    datagrams->quiet_word = NULL;
+    datagrams->details->kernel_older = 0;
 
     bool was_promoted = sock->promoted;
     reason = path ? REASON_NONE : reason ?: REASON_PEER_PLAIN;
@@ -154,6 +159,7 @@ static void close_flows(struct sock *sock, int fd, bool shared)
     }
     memset(datagrams->flows, 0, sizeof datagrams->flows);
     datagrams->peeked = NULL;
+    datagrams->quiet_word = NULL;
     datagrams->mode = DATAGRAM_KERNEL_ONLY;
     datagrams->lent = datagrams->sent_fast = false;
 }
@@ -199,6 +205,7 @@ static void abandon(struct sock *sock, int fd, bool surely)
 
 static void inherit(struct sock *sock)
 {
+    datagrams_of(sock)->quiet_word = NULL;
     if (datagrams_of(sock)->details)
         sock->stats.groups = datagrams_of(sock)->details->socket.groups;
     each_flow (flow, datagrams_of(sock))
@@ -295,9 +302,25 @@ static bool bells(struct sock *sock, void (*visit)(struct watcher *, struct bell
     struct visitor visitor = {sock->watcher, visit};
     bool all_ring = true;
 
+    datagrams_of(sock)->quiet_word = NULL;
     each_flow (flow, datagrams_of(sock))
         all_ring &= flow->path->bells(flow, visit ? visit_bell : NULL, &visitor);
     return all_ring;
+}
+
+/* A feed spreads its traffic over many sockets, so those that have joined a group warm each other.
+ */
+void datagram_warm(struct sock *sock, int fd, size_t bytes)
+{
+    static uint32_t feed_heat;
+
+    if (!sock->hot && sock->stats.groups) {
+        if (load_relaxed(&feed_heat) < settings.promote_after)
+            fetch_add(&feed_heat, 1);
+        else
+            sock->heat += settings.promote_after / FEED_HOT_AFTER;
+    }
+    sock_warm(sock, fd, bytes);
 }
 
 void datagram_promote_if_selective(struct sock *sock, int fd)

@@ -23,7 +23,9 @@ struct datagram_details {
     uint32_t kernel_drops;         /* as last seen */
     uint32_t path_drops, diverted; /* of flows that are gone */
     uint32_t kernel_calls;         /* self.kernel_calls when the kernel was last asked */
-    uint32_t drops_told;           /* by the last SO_RXQ_OVFL */
+    int32_t kernel_older; /* bytes in the real socket that are older than all on the paths */
+    uint32_t kernel_run;  /* of peeks that found it older */
+    uint32_t drops_told;  /* by the last SO_RXQ_OVFL */
     uint64_t kernel_head; /* the stamp of the real socket's first datagram, or 0 if not known */
     bool gave_up;         /* on a sender that stopped in mid-send */
     uint64_t messages, quiet_since;
@@ -32,6 +34,8 @@ struct datagram_details {
 
 /* Flags are whole bytes, since the two sides write them under different locks. */
 struct datagrams {
+    const uint32_t *quiet_word; /* spares a poll of many sockets the way to each one's log */
+    uint32_t quiet_value;
     struct datagram_flow *flows[DATAGRAM_PATHS]; /* those that exist come first */
     struct datagram_details *details;
     struct datagram_flow *peeked; /* the program has seen its next datagram, which must come next */
@@ -78,6 +82,8 @@ static inline struct datagrams *datagrams_of(struct sock *sock)
 struct datagram_details *datagram_details(struct sock *sock);
 /* Tells the flows that the socket, or only its membership of `group`, has changed. */
 void datagram_changed(struct sock *sock, int fd, const struct in6_addr *group);
+/* sock_warm(), with no lock. */
+void datagram_warm(struct sock *sock, int fd, size_t bytes);
 /* With no lock. A bound socket that hears only its own groups may never get hot by traffic, yet
  * senders to its port must be able to ask it. */
 void datagram_promote_if_selective(struct sock *sock, int fd);

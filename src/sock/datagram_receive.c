@@ -15,6 +15,8 @@
 /* After so many empty answers, a loop that drains the socket is spared the next ones. */
 #define FRUITLESS_ENOUGH 16
 
+#define PEEK_AHEAD 32 /* datagrams */
+
 /* What is next. `flow` is NULL unless a path has a datagram. */
 struct next {
     struct datagram_flow *flow;
@@ -76,6 +78,45 @@ static bool kernel_is_older(const struct next *next, uint64_t kernel_stamp)
                                                : next->datagram.after_kernel;
 }
 
+static long peek_at_kernel(struct sock *sock, int fd, struct overheard *heard)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    /* Others may have the socket by now, and must not find our options on it. */
+    bool briefly = sock->leaving && !datagrams->borrowed;
+
+    if (briefly)
+        datagram_borrow(datagrams, fd);
+    overheard_prepare(heard, datagrams, NULL, 0);
+    long size = sys(recvmsg, fd, &heard->message, MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT);
+    if (briefly)
+        datagram_give_back(datagrams, fd);
+    if (size >= 0)
+        overheard_parse(heard, datagrams);
+    if (size >= 0 && briefly && !heard->stamp) /* it came after the stamps were turned off */
+        heard->stamp = UINT64_MAX;
+    return size;
+}
+
+/* A reader that is behind in the kernel could never catch up at two calls a datagram. So one peek,
+ * further down the queue, vouches for all that lie before. Returns 0 or the socket's error. */
+static long peek_ahead(struct sock *sock, int fd, struct next *next, long size)
+{
+    struct datagram_details *details = datagrams_of(sock)->details;
+    int bytes = (int)size * PEEK_AHEAD;
+    struct overheard heard;
+
+    if (sock->leaving || sock->receive.in_kernel ||
+        sys_set_option(fd, SOL_SOCKET, SO_PEEK_OFF, bytes) < 0)
+        return 0;
+    long result = peek_at_kernel(sock, fd, &heard);
+    sys_set_option(fd, SOL_SOCKET, SO_PEEK_OFF, -1);
+    look(sock, next);
+    if (result >= 0 &&
+        (!next->flow || (heard.stamp && next->flow->listens && kernel_is_older(next, heard.stamp))))
+        details->kernel_older = bytes;
+    return result >= 0 || result == -EAGAIN ? 0 : result;
+}
+
 /* Looks at the real socket's first datagram, and then at the paths again: the kernel may have been
  * given it after a path was given another. A peek takes the socket's error, as a receive would. */
 static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next *next, long *error)
@@ -85,19 +126,14 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     struct overheard heard;
 
     datagrams->run = RUN_LEAST << min_u64(datagrams->fruitless, RUN_DOUBLINGS);
+    if (details->kernel_older > 0)
+        return STEP_KERNEL;
     if (next->flow && details->kernel_head && !kernel_is_older(next, details->kernel_head))
         return STEP_PATH;
     store_relaxed(&sock->kernel_due, false);
     details->kernel_head = 0;
 
-    /* Others may have the socket by now, and must not find our options on it. */
-    bool briefly = sock->leaving && !datagrams->borrowed;
-    if (briefly)
-        datagram_borrow(datagrams, fd);
-    overheard_prepare(&heard, datagrams, NULL, 0);
-    *error = sys(recvmsg, fd, &heard.message, MSG_PEEK | MSG_DONTWAIT);
-    if (briefly)
-        datagram_give_back(datagrams, fd);
+    long size = *error = peek_at_kernel(sock, fd, &heard);
     details->kernel_calls = self.kernel_calls;
     if (*error == -EAGAIN) {
         datagrams->fruitless += datagrams->fruitless < FRUITLESS_ENOUGH;
@@ -108,12 +144,14 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     store_relaxed(&sock->kernel_due, true);
     if (*error < 0)
         return STEP_DONE;
-    overheard_parse(&heard, datagrams);
-    if (briefly && !heard.stamp) /* it came after the stamps were turned off */
-        heard.stamp = UINT64_MAX;
     details->kernel_head = heard.stamp;
     look(sock, next);
-    return !next->flow || kernel_is_older(next, heard.stamp) ? STEP_KERNEL : STEP_PATH;
+    if (next->flow && !kernel_is_older(next, heard.stamp))
+        return STEP_PATH;
+    if (++details->kernel_run % PEEK_AHEAD == 0 && (*error = peek_ahead(sock, fd, next, size)))
+        return STEP_DONE;
+    details->kernel_run -= details->kernel_older > 0; /* so that the next peek looks ahead again */
+    return STEP_KERNEL;
 }
 
 /* With `thorough`, "empty" is the kernel's word too. */
@@ -185,6 +223,10 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
         return;
     datagrams->details->socket.kernel_reads++;
     datagrams->details->kernel_head = 0;
+    if (io->message->msg_flags & MSG_TRUNC || io->result >= datagrams->details->kernel_older)
+        datagrams->details->kernel_older = 0;
+    else
+        datagrams->details->kernel_older -= (int32_t)io->result;
     datagrams->peeked = NULL;
     datagrams->fruitless = 0;
     store_relaxed(&sock->kernel_due, true);
@@ -231,6 +273,7 @@ static NOINLINE enum step take_from_kernel(struct sock *sock, struct io *io, boo
     if (io->result == -EAGAIN && !may_sleep && !(io->flags & MSG_ERRQUEUE)) {
         datagrams->kernel_peeked = false; /* another thread or process took it */
         datagrams->details->kernel_head = 0;
+        datagrams->details->kernel_older = 0;
         return STEP_AGAIN;
     }
 
@@ -357,7 +400,7 @@ static NOINLINE enum io_status receive_in_full(struct sock *sock, struct io *io)
     if (step == STEP_DONE && io->result >= 0) {
         self.fast_reads++;
         if (!io->fast)
-            sock_warm(sock, io->fd, min_u64((size_t)io->result, io->size));
+            datagram_warm(sock, io->fd, min_u64((size_t)io->result, io->size));
     }
     return IO_DONE;
 }
@@ -387,8 +430,21 @@ static ALWAYS_INLINE enum step receive_usually(struct sock *sock, struct io *io)
                  table_get(io->fd) != &sock->file))
         return STEP_AGAIN;
 
-    enum datagram_look found = local_datagram_peek(datagrams->flows[0], &datagram);
-    datagrams->run--;
+    enum datagram_look found;
+    int32_t turns = io->turns && sock_may_block(sock, io)
+                        ? (int32_t)min_u64(io->turns, (uint64_t)datagrams->run)
+                        : 1;
+    int32_t left = turns;
+
+    io->turns = 0;
+    do
+        found = local_datagram_peek(datagrams->flows[0], &datagram);
+    while (--left && found == DATAGRAM_NONE && !load_relaxed(&self.deferred));
+    datagrams->run -= turns - left;
+    if (turns - left > 1 && found == DATAGRAM_FOUND) {
+        sock->stats.poll_hits++;
+        self.record->stats.spin_hits++;
+    }
     if (likely(found == DATAGRAM_FOUND && !datagram.after_kernel)) {
         self.fast_reads++;
         datagrams->took = true;
@@ -409,6 +465,7 @@ static ALWAYS_INLINE enum step receive_usually(struct sock *sock, struct io *io)
 __attribute__((flatten)) enum io_status datagram_receive(struct sock *sock, struct io *io)
 {
     sock_lock(sock, false);
+    datagrams_of(sock)->quiet_word = NULL;
     enum step step = receive_usually(sock, io);
     if (unlikely(step == STEP_AGAIN))
         return receive_in_full(sock, io);
@@ -430,7 +487,7 @@ bool datagram_receive_batch(struct sock *sock, struct io *io)
     if (open && io->result > 0)
         self.fast_reads++;
     for (long i = 0; open && i < io->result; i++)
-        sock_warm(sock, io->fd, io_batch(io)[i].msg_len);
+        datagram_warm(sock, io->fd, io_batch(io)[i].msg_len);
     return whole;
 }
 
@@ -459,20 +516,33 @@ static NOINLINE unsigned ready_in_full(struct sock *sock, unsigned events, struc
     return found & (events | READY_ASK_KERNEL);
 }
 
-__attribute__((flatten)) unsigned datagram_ready(struct sock *sock, unsigned events,
-                                                 struct edges *edges)
+static NOINLINE __attribute__((flatten)) unsigned ready_for_input(struct sock *sock,
+                                                                  unsigned events)
 {
     struct datagrams *datagrams = datagrams_of(sock);
     struct datagram datagram;
 
-    if (unlikely(edges || (events & (POLLIN | POLLOUT | POLLWRNORM)) != POLLIN ||
-                 !is_only_local(datagrams)))
-        return ready_in_full(sock, events, edges);
+    if (unlikely(!is_only_local(datagrams)))
+        return ready_in_full(sock, events, NULL);
     enum datagram_look found = local_datagram_peek(datagrams->flows[0], &datagram);
+    datagrams->quiet_word =
+        found == DATAGRAM_NONE
+            ? local_datagram_quiet_word(datagrams->flows[0], &datagrams->quiet_value)
+            : NULL;
     if (likely(found <= DATAGRAM_FOUND))
         return found == DATAGRAM_FOUND ? events & (POLLIN | POLLRDNORM) : 0;
     store_relaxed(&sock->kernel_due, true);
-    return ready_in_full(sock, events, edges) | READY_ASK_KERNEL;
+    return ready_in_full(sock, events, NULL) | READY_ASK_KERNEL;
+}
+
+unsigned datagram_ready(struct sock *sock, unsigned events, struct edges *edges)
+{
+    const struct datagrams *datagrams = datagrams_of(sock);
+    const uint32_t *word = datagrams->quiet_word;
+
+    if (unlikely(edges || (events & (POLLIN | POLLOUT | POLLWRNORM)) != POLLIN))
+        return ready_in_full(sock, events, edges);
+    return word && load_acquire(word) == datagrams->quiet_value ? 0 : ready_for_input(sock, events);
 }
 
 /* The size of the next datagram, which then has to be the next. */

@@ -69,7 +69,7 @@ static NOINLINE enum io_status send_by_kernel(struct sock *sock, struct io *io,
     }
     sock_unlock(sock, true);
     if (open && io->result >= 0)
-        sock_warm(sock, io->fd, (size_t)io->result);
+        datagram_warm(sock, io->fd, (size_t)io->result);
     return IO_DONE;
 }
 
@@ -125,6 +125,6 @@ bool datagram_send_batch(struct sock *sock, struct io *io)
     }
     sock_unlock(sock, true);
     for (long i = 0; open && i < io->result; i++)
-        sock_warm(sock, io->fd, io_batch(io)[i].msg_len);
+        datagram_warm(sock, io->fd, io_batch(io)[i].msg_len);
     return whole;
 }

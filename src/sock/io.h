@@ -35,10 +35,11 @@ struct io {
     int fd, flags;
     enum io_call call;
     bool sending;
-    bool ask_kernel;        /* set by the wait: do not trust a path's "nothing" this time */
-    bool may_sleep;         /* set by the wait: spinning is over, make the real call */
-    bool checked;           /* the descriptor is known to be the socket still */
-    uint32_t handlers;      /* signal handlers that have already run during the call */
+    bool ask_kernel;   /* set by the wait: do not trust a path's "nothing" this time */
+    bool may_sleep;    /* set by the wait: spinning is over, make the real call */
+    bool checked;      /* the descriptor is known to be the socket still */
+    uint32_t handlers; /* signal handlers that have already run during the call */
+    uint32_t turns;    /* that a datagram receive may spin by itself, where a turn costs least */
     struct msghdr *message; /* for every kind of call */
     const struct io_transfer *transfer;
     struct iov_cursor at;

@@ -177,7 +177,7 @@ TEST_EACH(control_messages_equal_the_kernels, layout_cases)
         }
         flow.taken = flow.sent;
     }
-    CHECK_EQ(fast_received(twin.members[0]), 0);
+    CHECK_EQ(fast_sent(twin.sender), 0);
     CHECK_EQ(get_option(flow.members[0], SOL_IP, IP_PKTINFO), row->v4);
     CHECK_EQ(get_option(flow.members[0], SOL_SOCKET, SO_TIMESTAMPING),
              row->stamps ? SOFTWARE_STAMPS : 0);

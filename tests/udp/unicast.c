@@ -174,6 +174,28 @@ TEST(unicast_keeps_its_order_across_both_ways)
     }
 }
 
+/* Long runs through the kernel are read without a look at each datagram. */
+TEST(unicast_keeps_its_order_behind_a_kernel_backlog)
+{
+    struct flow flow = unicast_flow("127.0.0.1");
+
+    set_option(flow.members[0], SOL_SOCKET, SO_RCVBUF, 1 << 20);
+    flow_warm(&flow);
+    UNTIL_FAST (flow.members[0], 2) {
+        for (int run = 1; run < 120; run += 17) {
+            for (int i = 0; i < run; i++) {
+                OK(sendto(flow.sender, "", 0, MSG_MORE, &flow.to.any, flow.to.size));
+                flow_send(&flow, 1);
+            }
+            flow_send(&flow, 1);
+            if (flow.sent - flow.taken > 120)
+                flow_drain(&flow);
+        }
+        flow_drain(&flow);
+    }
+    CHECK_EQ(get_option(flow.members[0], SOL_SOCKET, SO_PEEK_OFF), -1);
+}
+
 TEST(unicast_senders_merge_by_time)
 {
     struct flow flows[5] = {unicast_flow("127.0.0.1")};

@@ -114,7 +114,7 @@ static struct seat *seat_make(const struct peer *peer, const struct proposal *pr
     }
     seat->route =
         (struct datagram_route){proposal->source, proposal->destination, proposal->ifindex, {0}};
-    seat->start = seat->counted.offset = proposal->start;
+    seat->start = seat->at.offset = seat->counted.offset = proposal->start;
     seat->ticket = ++tickets;
     store_release(seat->gate, (uint64_t)seat->ticket << 32 | GATE_UNHEARD);
     store_release(&seat->cursor->lent, 0);

@@ -45,6 +45,7 @@ static void settle(struct local_flow *flow)
     lock_release(&leaf_lock);
 
     for (struct seat **link = &flow->seats, *seat; (seat = *link);) {
+        list_remove(&flow->line, &seat->in_line);
         if (!can_go(flow, seat)) {
             link = &seat->next;
             continue;

@@ -112,6 +112,9 @@ struct seat {
     bool stalled;   /* its sender stopped in mid-send */
     bool wary;      /* the gate has changed, perhaps too late for a sender with an intent */
     bool ended;
+    struct link in_line;
+    uint64_t stamp; /* of its next record */
+    uint32_t pass;  /* during or after which that was found */
     struct datagram_route route;
 
     uint64_t *gate;
@@ -131,6 +134,8 @@ struct local_flow {
     struct outlet *first;
     struct outlet **buckets; /* in place of `first`, once there is a second */
 
+    struct list line; /* other seats that have a record, oldest first */
+    uint32_t passes;
     const struct datagram_socket *socket;
     uint64_t arrivals;
     uint32_t outlet_count, clock_hand;

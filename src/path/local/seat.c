@@ -115,29 +115,80 @@ static ALWAYS_INLINE enum datagram_look look(struct local_flow *flow, struct sea
     return take_news(flow, seat, state, record->hints);
 }
 
-/* A pass can miss an older record that came, to a seat it had passed, just before the one it found.
- * So a record counts as the oldest only once a later pass has found none older. */
-static NOINLINE enum datagram_look choose(struct local_flow *flow, struct log_record *chosen)
+static struct seat *first_in_line(const struct local_flow *flow)
+{
+    return LIST_ENTRY_OF(flow->line.first, struct seat, in_line);
+}
+
+/* A feed goes round its groups, so a seat's next record mostly belongs at the back. */
+static void join_line(struct local_flow *flow, struct seat *seat, uint64_t stamp)
+{
+    struct link **place = flow->line.first ? flow->line.end : &flow->line.first;
+
+    while (place != &flow->line.first &&
+           container_of(place, struct seat, in_line.next)->stamp > stamp)
+        place = container_of(place, struct link, next)->back;
+    seat->stamp = stamp;
+    seat->pass = flow->passes;
+    seat->in_line = (struct link){*place, place};
+    if (*place)
+        (*place)->back = &seat->in_line.next;
+    else
+        flow->line.end = &seat->in_line.next;
+    *place = &seat->in_line;
+}
+
+/* Looks at every seat that is not in line. */
+static enum datagram_look make_pass(struct local_flow *flow)
 {
     enum datagram_look news = DATAGRAM_NONE;
 
-    flow->current = NULL;
-    for (uint32_t pass = 0, changed = true; changed && pass <= flow->seat_count; pass++) {
-        changed = false;
-        for (struct seat *seat = flow->seats; seat; seat = seat->next) {
-            struct log_record record;
-            enum datagram_look found =
-                seat == flow->current ? DATAGRAM_NONE : look(flow, seat, &record);
-            if (found != DATAGRAM_FOUND) {
-                news = found > news ? found : news;
-            } else if (!flow->current || record.stamp < chosen->stamp) {
-                *chosen = record;
-                flow->current = seat;
-                changed = true;
-            }
-        }
+    flow->passes++;
+    for (struct seat *seat = flow->seats; seat; seat = seat->next) {
+        struct log_record record;
+        if (link_listed(&seat->in_line) ||
+            (!flow->leaving && log_read(seat->log, seat->start, seat->at, &record) == LOG_EMPTY &&
+             record.hints == seat->hints && !seat->wary))
+            continue;
+        enum datagram_look found = look(flow, seat, &record);
+        if (found == DATAGRAM_FOUND)
+            join_line(flow, seat, record.stamp);
+        else
+            news = found > news ? found : news;
     }
-    return flow->current ? DATAGRAM_FOUND : news;
+    return news;
+}
+
+/* A pass can miss an older record that came, to a seat it had passed, just before one that it
+ * found. So the first in line counts as the oldest only once a later pass has been made. */
+static NOINLINE enum datagram_look choose(struct local_flow *flow, struct log_record *record)
+{
+    enum datagram_look news = DATAGRAM_NONE;
+
+    for (struct seat *seat = first_in_line(flow);; seat = first_in_line(flow)) {
+        enum datagram_look found;
+        if (!seat || seat->pass == flow->passes) {
+            found = make_pass(flow);
+            if (!flow->line.first)
+                return found > news ? found : news;
+        } else {
+            list_remove(&flow->line, &seat->in_line);
+            flow->current = seat;
+            if ((found = look(flow, seat, record)) == DATAGRAM_FOUND)
+                return found;
+            flow->current = NULL;
+        }
+        news = found > news ? found : news;
+    }
+}
+
+static NOINLINE void go_back_in_line(struct local_flow *flow, struct seat *seat)
+{
+    struct log_record record;
+
+    if (!link_listed(&seat->in_line) &&
+        log_read(seat->log, seat->start, seat->at, &record) == LOG_READY)
+        join_line(flow, seat, record.stamp);
 }
 
 static ALWAYS_INLINE enum datagram_look give(struct seat *seat, const struct log_record *record,
@@ -153,7 +204,10 @@ static ALWAYS_INLINE enum datagram_look give(struct seat *seat, const struct log
 static NOINLINE enum datagram_look peek_in_full(struct local_flow *flow, struct log_record *record)
 {
     enum datagram_look found = flow->current ? look(flow, flow->current, record) : DATAGRAM_NONE;
-    return found == DATAGRAM_FOUND || flow->has_one_seat ? found : choose(flow, record);
+    if (found == DATAGRAM_FOUND || flow->has_one_seat)
+        return found;
+    flow->current = NULL;
+    return choose(flow, record);
 }
 
 enum datagram_look local_datagram_peek(struct datagram_flow *base, struct datagram *datagram)
@@ -176,6 +230,17 @@ enum datagram_look local_datagram_peek(struct datagram_flow *base, struct datagr
     return found == DATAGRAM_FOUND ? give(flow->current, &record, datagram) : found;
 }
 
+const uint32_t *local_datagram_quiet_word(struct datagram_flow *base, uint32_t *value)
+{
+    const struct local_flow *flow = local_flow_of(base);
+    const struct seat *seat = flow->seats;
+
+    if (!flow->has_one_seat || flow->leaving || seat->wary || seat->ended)
+        return NULL;
+    *value = seat->hints << 8 | LOG_EMPTY;
+    return &((const struct log_header *)(seat->log + seat->at.offset))->state;
+}
+
 bool local_datagram_consume(struct datagram_flow *base, bool lend)
 {
     struct local_flow *flow = local_flow_of(base);
@@ -191,6 +256,9 @@ bool local_datagram_consume(struct datagram_flow *base, bool lend)
         return false;
     for (size_t ahead = 0; ahead < 2; ahead++)
         __builtin_prefetch(seat->log + seat->after.offset + ahead * CACHE_LINE);
+    seat->at = seat->after;
+    if (!flow->has_one_seat)
+        go_back_in_line(flow, seat);
     seat->hints = 0;
     seat->stalled = false;
     if (unlikely(seat->flags & LOG_AFTER_PROBE)) {
