@@ -44,11 +44,23 @@ TEST_ENDS(long_100_mb_survive_loss_reordering_and_copies)
 
 TEST_ENDS(long_sequence_numbers_wrap)
 {
+    /* One block again and again is quick to check, and its size divides no power of two. */
+    static char block[1000003], got[sizeof block];
     int fd = ends_promoted();
 
-    transfer_both_ways(fd, 4500 * MEGABYTE);
-    CHECK_FAST_SENT(fd, 4200 * MEGABYTE);
-    CHECK_FAST_RECEIVED(fd, 4200 * MEGABYTE);
+    pattern_fill(block, 0, sizeof block);
+    for (int turn = 0; turn < 2; turn++) {
+        for (int i = 0; i < 4800; i++) {
+            if (turn == is_server())
+                CHECK_EQ(write(fd, block, sizeof block), sizeof block);
+            else
+                CHECK(recv(fd, got, sizeof got, MSG_WAITALL) == sizeof got &&
+                      !memcmp(got, block, sizeof got));
+        }
+    }
+    CHECK_FAST_SENT(fd, 4096 * MEGABYTE);
+    CHECK_FAST_RECEIVED(fd, 4096 * MEGABYTE);
+    meet();
 }
 
 #define DROP_FROM(port)                                                                           \
