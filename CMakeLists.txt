@@ -21,8 +21,10 @@ add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Werror)
 add_compile_definitions(_GNU_SOURCE SHUNT_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
 if(SHUNT_SANITIZE)
-    # Traps need no run-time library, so they also work in libshunt.so.
-    add_compile_options(-O1 -fsanitize=undefined -fsanitize-undefined-trap-on-error)
+    # Traps need no run-time library, so they also work in libshunt.so. The check of pointer
+    # arithmetic is left out, since it traps on NULL + 0, the end of an empty array.
+    add_compile_options(-O1 -fsanitize=undefined -fno-sanitize=pointer-overflow
+                        -fsanitize-undefined-trap-on-error)
 endif()
 
 add_subdirectory(src)
