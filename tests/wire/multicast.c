@@ -68,7 +68,8 @@ TEST_ENDS(leaving_and_blocking)
     for (unsigned step = 0; step < COUNT_OF(steps); step++) {
         if (is_server())
             OK(setsockopt(fd, IPPROTO_IP, steps[step], &source,
-                          steps[step] == IP_DROP_MEMBERSHIP ? sizeof(struct ip_mreq) : sizeof source));
+                          steps[step] == IP_DROP_MEMBERSHIP ? sizeof(struct ip_mreq)
+                                                            : sizeof source));
         meet();
         if (is_client())
             udp_send(fd, group, step, 64);
@@ -147,7 +148,9 @@ static bool read_round(int set, const int *fds, unsigned count, unsigned round)
 
 TEST_ENDS(hundred_groups_on_epoll)
 {
-    enum { GROUPS = 100 };
+    enum {
+        GROUPS = 100
+    };
     int fds[GROUPS], set = OK(epoll_create1(0)), sender = udp_bind(IPV4->any, 0);
     struct endpoint groups[GROUPS];
 

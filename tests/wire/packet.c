@@ -22,7 +22,8 @@ static bool reference_holds(const struct packet *packet)
 {
     bool ipv4 = address_is_ipv4(&packet->source);
     uint32_t size = packet->header_size + packet->payload_size;
-    uint32_t pseudo = reference_add(packet->protocol + size, packet->ip + (ipv4 ? 12 : 8), ipv4 ? 8 : 32);
+    uint32_t pseudo =
+        reference_add(packet->protocol + size, packet->ip + (ipv4 ? 12 : 8), ipv4 ? 8 : 32);
 
     if (ipv4 && reference_add(0, packet->ip, IPV4_HEADER_SIZE) != 0xffff)
         return false;
@@ -39,7 +40,8 @@ static size_t make(uint8_t *ip, struct packet *meant)
     *meant = (struct packet){.protocol = udp ? IPPROTO_UDP : IPPROTO_TCP,
                              .header_size = udp ? UDP_HEADER_SIZE : TCP_HEADER_MIN + 4 * below(11),
                              .payload_size = below(2) ? below(4) : below(200)};
-    for (struct address *end = &meant->source; end; end = end == &meant->source ? &meant->destination : NULL) {
+    for (struct address *end = &meant->source; end;
+         end = end == &meant->source ? &meant->destination : NULL) {
         for (int word = ipv4 ? 3 : 0; word < 4; word++)
             end->ip.s6_addr32[word] = (uint32_t)random() | 1;
         if (ipv4)
