@@ -82,7 +82,9 @@ def measure(axes: str, rounds: int) -> Cell:
     """Only promotion needs the longest warming."""
     def work(words: str) -> Measure:
         words = f"{'warm=60 time=60' if rounds == 1 else 'warm=120 time=150'} {words}"
-        return Across(words.replace(WIRE, "")) if WIRE in words else Workload(words)
+        if WIRE in words:
+            return Across(words.replace(WIRE, ""))
+        return Workload(words)
 
     sides = [(work(axes), SHARED if WIRE in axes else ()),
              (work(re.sub(r"warm=\d{4,}", "warm=500", axes)), None)]
