@@ -27,8 +27,9 @@ struct watcher {
     void (*drop)(struct watcher *watcher);
     /* The socket closes while the keeper holds it, which would leave it in the real set. */
     void (*evict)(struct watcher *watcher);
-    /* Inside a change: takes the socket out of the real set until the change ends. */
-    void (*hide)(struct watcher *watcher);
+    /* Inside a change: takes the socket out of the real set until the change ends. It fails
+     * for a one-shot entry that may have fired unknown to us. */
+    bool (*hide)(struct watcher *watcher);
     int fd; /* the number that it was registered by */
     /* Only the kernel knows whether its one-shot entry has fired, so only it can report input. */
     bool unsure;

@@ -178,11 +178,10 @@ static void attach(struct sock *sock, int fd, uint64_t now)
 }
 
 /* Inside a change: keeps waits from seeing the socket while it looks closed. */
-static void begin_rebuild(struct sock *sock)
+static bool begin_rebuild(struct sock *sock)
 {
     fetch_add(&sock_rebuilds, 1);
-    if (sock->watcher)
-        sock->watcher->hide(sock->watcher);
+    return !sock->watcher || sock->watcher->hide(sock->watcher);
 }
 
 static void seize(struct sock *sock)
@@ -198,8 +197,12 @@ static void seize(struct sock *sock)
     const struct thread *poller = load_relaxed(&sock->poller);
     if (!sock->send.in_kernel && !sock->receive.in_kernel &&
         !(poller && load_relaxed(&poller->polling))) {
-        begin_rebuild(sock);
-        flow->path->seize(flow, fd);
+        if (begin_rebuild(sock)) {
+            flow->path->seize(flow, fd);
+        } else {
+            flow->reason = REASON_EPOLL;
+            flow->state = FLOW_FAILED;
+        }
         fetch_add(&sock_rebuilds, 1);
     }
     sock->frozen = flow->state == FLOW_OPEN;

@@ -60,16 +60,17 @@ static void drop(struct watcher *watcher)
         remove_watch(watch);
 }
 
-/* An entry that may have fired unknown to us would be armed again on its return. */
-static void hide(struct watcher *watcher)
+static bool hide(struct watcher *watcher)
 {
     struct watch *watch = watch_of(watcher);
 
-    if (watch->real.present &&
-        (!(watch->wanted.events & EPOLLONESHOT) || (watch->indexed && !watch->watcher.unsure))) {
+    if (watch->wanted.present && (watch->wanted.events & EPOLLONESHOT) &&
+        (!watch->indexed || watcher->unsure))
+        return false;
+    if (watch->real.present)
         sys(epoll_ctl, watch->set->fd, EPOLL_CTL_DEL, watcher->fd, NULL);
-        watch->real.present = false;
-    }
+    watch->real.present = false;
+    return true;
 }
 
 static void evict(struct watcher *watcher)

@@ -164,6 +164,21 @@ TEST_ENDS_EACH(changes_do_not_disturb_a_thread_in, sleepers)
     meet();
 }
 
+/* Only the kernel knows whether such an entry has fired. */
+TEST_ENDS(a_one_shot_entry_made_beforehand_still_fires)
+{
+    struct epoll_event event = {EPOLLIN | EPOLLONESHOT, {0}};
+    int fd = ends_connect(), set = OK(epoll_create1(0));
+
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
+    shunt_promote(fd, PATIENCE_MS);
+    await_reason(fd, "epoll");
+    meet();
+    send_pattern(fd, 0, 1);
+    CHECK_EQ(epoll_wait(set, &event, 1, PATIENCE_MS), 1);
+    meet();
+}
+
 /* A machine that stalls for half a second rightly lets a route go stale, so this tries again. */
 TEST_ENDS(a_connection_outlasts_its_first_route)
 {
