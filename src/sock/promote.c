@@ -147,7 +147,9 @@ enum retreat_result sock_retreat(struct sock *sock, int fd, enum reason reason)
 enum retreat_result sock_pin(struct sock *sock, int fd, enum reason reason)
 {
     lock_take(&table_lock);
-    if (table_get(fd) == &sock->file && !sock->pinned) {
+    /* Whether stranded datagrams are written back depends on the reason, so the latest counts. */
+    if (table_get(fd) == &sock->file &&
+        (!sock->pinned || (sock->hot && sock->stats.kind == STATS_UDP))) {
         sock->pinned = reason;
         if (!sock->hot && sock->stats.reason != REASON_LISTENER)
             sock->stats.reason = reason;

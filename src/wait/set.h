@@ -29,6 +29,7 @@ struct watch {
     bool ringing; /* its bells are in the set's taps */
     bool polled;  /* it stays on the list to check, having no bell or being too busy to need one */
     bool armed;   /* the socket is, for the sleeping set */
+    bool kept;    /* a UDP socket is armed while unsure, since no write-back would follow */
     bool indexed; /* by its data, so that the kernel's events for it can be told */
     struct watch *next_with_hash;
     struct link member, to_check, lacking;

@@ -201,10 +201,23 @@ void watch_set_ringing(struct watch *watch, bool ringing)
     watch_check_soon(watch);
 }
 
+static NOINLINE void keep_on_kernel(struct watch *watch, bool kept)
+{
+    watch->kept = kept;
+    sock_lock(watch->sock, false);
+    if (kept)
+        sock_arm(watch->sock, &(struct sleep_plan){0});
+    else
+        sock_disarm(watch->sock);
+    sock_unlock(watch->sock, false);
+}
+
 unsigned watch_ready(struct watch *watch, struct edges *edges)
 {
     struct sock *sock = watch->sock;
 
+    if (unlikely(watch->kept) && !watch->watcher.unsure)
+        keep_on_kernel(watch, false);
     sock_lock(sock, false);
     unsigned found = sock->ops->ready(sock, watch->wanted.events, edges);
     /* A read since the last edge may have left the program waiting for the next. Counters that are
@@ -252,6 +265,8 @@ void watch_plug(struct watch *watch)
         return;
     if (!watch->indexed)
         watch->watcher.unsure = watch->wanted.events & EPOLLONESHOT;
+    if (watch->watcher.unsure && watch->sock->stats.kind == STATS_UDP)
+        keep_on_kernel(watch, true);
     watch->plugged = true;
     watch->set->plugged++;
     watch_index(watch);
@@ -262,6 +277,8 @@ void watch_unplug(struct watch *watch)
 {
     if (!watch->plugged)
         return;
+    if (watch->kept)
+        keep_on_kernel(watch, false);
     set_armed(watch, NULL);
     watch_set_ringing(watch, false);
     list_remove(&watch->set->to_check, &watch->to_check);

@@ -128,6 +128,10 @@ void episode_run(unsigned count)
     episode.features = 1 << ALWAYS | !!below(4) << ENDINGS;
     for (enum feature feature = DUPS; feature < FEATURES; feature++)
         episode.features |= !below(3) << feature;
+    /* A known difference: the kernel makes an edge of unread datagrams at an error or a shutdown.
+     */
+    if (run.wire && has(ENDINGS))
+        episode.features &= ~(1U << EDGES);
 
     worlds_start(settings[below(COUNT_OF(settings))]);
     step_fork(0, 0);

@@ -1,4 +1,5 @@
 /* differential [--seed N] [--episodes N] [--calls N] [--udp] [--verbose] [LIBRARY]
+ * differential ... --udp --wire eth0[:dedicated] SHUNT    sends the datagrams by the wire
  *
  * Without a library both worlds are the kernel's, which shows that the ops are deterministic. */
 #include "support/test.h"
@@ -38,15 +39,20 @@ static void make_text(void)
 
 int main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"seed", required_argument, NULL, 's'},  {"episodes", required_argument, NULL, 'e'},
-        {"calls", required_argument, NULL, 'c'}, {"udp", no_argument, NULL, 'u'},
-        {"verbose", no_argument, NULL, 'v'},     {0}};
+    static const struct option options[] = {{"seed", required_argument, NULL, 's'},
+                                            {"episodes", required_argument, NULL, 'e'},
+                                            {"calls", required_argument, NULL, 'c'},
+                                            {"udp", no_argument, NULL, 'u'},
+                                            {"wire", required_argument, NULL, 'w'},
+                                            {"verbose", no_argument, NULL, 'v'},
+                                            {0}};
     unsigned seed = 1, episodes = 100, calls = 1000;
     for (int option; (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         CHECK(option != '?');
         if (option == 'v')
             run.verbose = true;
+        else if (option == 'w')
+            run.wire = optarg;
         else if (option == 'u')
             run.udp = true;
         else
@@ -54,6 +60,8 @@ int main(int argc, char **argv)
     }
     run.library = argv[optind];
     make_network();
+    if (run.wire)
+        shell(MIRROR);
     make_text();
     OK(prctl(PR_SET_CHILD_SUBREAPER, 1));
 
@@ -66,7 +74,7 @@ int main(int argc, char **argv)
         printf("%s: %lu of %lu bytes took a fast path\n", udp ? "UDP" : "TCP", run.fast_bytes[udp],
                run.bytes[udp]);
         /* A tester that left everything on the kernel would prove nothing. */
-        if (run.library && episodes >= 50)
+        if (run.library && episodes >= (run.wire ? 8 : 50))
             CHECK_GE(run.fast_bytes[udp], run.bytes[udp] / 100);
     }
     return 0;

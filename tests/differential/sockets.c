@@ -1,7 +1,8 @@
 /* The actor's calls that make, change, copy and close descriptors. */
+#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <netinet/in.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -23,12 +24,13 @@ static long call_listen_or_connect(const struct op *op, struct result *result)
         struct sockaddr_in6 v6;
     } address = {.v6 = {.sin6_family = op->how, .sin6_port = op->other}};
     socklen_t size = sizeof address;
-    if (!listener && op->how == AF_INET)
-        address.v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    else if (!listener)
-        address.v6.sin6_addr = in6addr_loopback;
-
     int fd = op->fd ?: socket(op->how, (int)op->flags, 0);
+    bool mirrored = (op->flags & SOCK_DGRAM) && if_nametoindex("mirror");
+    if (!listener && op->how == AF_INET)
+        inet_pton(AF_INET, mirrored ? "10.7.0.2" : "127.0.0.1", &address.v4.sin_addr);
+    else if (!listener)
+        inet_pton(AF_INET6, mirrored ? "fd07::2" : "::1", &address.v6.sin6_addr);
+
     if (listener ? bind(fd, &address.any, size) || (op->flags == SOCK_STREAM && listen(fd, 1))
                  : connect(fd, &address.any, size) && errno != EINPROGRESS)
         return -1;

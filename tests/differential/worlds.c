@@ -88,8 +88,10 @@ static void start(enum world world, const char *setting)
         dup2(pass[1], FD_PASS_OUT);
         close_range(3, FDS, 0);
         if (world == SHUNT && run.library) {
-            setenv("LD_PRELOAD", run.library, 1);
             putenv((char *)setting);
+            if (run.wire)
+                execl(run.library, "shunt", "run", "--wire", run.wire, ACTOR, "0", NULL);
+            setenv("LD_PRELOAD", run.library, 1);
         }
         execl(ACTOR, ACTOR, "0", NULL);
         err(2, "%s", ACTOR);

@@ -11,6 +11,7 @@ enum world {
 
 struct run {
     const char *library;
+    const char *wire; /* for --wire, with which the library is the `shunt` command instead */
     bool verbose, udp;
     unsigned seed;
     uint64_t calls, woken, spare_edges;

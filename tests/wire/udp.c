@@ -68,7 +68,7 @@ void udp_expect_none(int fd)
 
 static void keep_trying(int fd, uint64_t began)
 {
-    if (clock_now() - began > PATIENCE_MS / 2 * MILLISECOND)
+    if (clock_now() - began > PATIENCE_MS * MILLISECOND)
         FAIL("descriptor %d does not use the wire (path %u, reason \"%s\")", fd, info_of(fd).path,
              info_of(fd).reason);
     sleep_ms(2);

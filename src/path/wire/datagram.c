@@ -3,6 +3,8 @@
  * As on a lane, nobody sleeps here: a reader that is about to sleep unsteers its tap, or marks its
  * bell, and BPF then leaves datagrams to the real socket. BPF counts those, and each letter carries
  * the count, so the two queues merge in the order of arrival. */
+#include <poll.h>
+
 #include "base/sys.h"
 #include "path/wire/inbox.h"
 #include "path/wire/routes.h"
@@ -12,6 +14,7 @@
 /* For this long after it turns hot, a socket is checked at every tick for traffic on the wire. */
 #define EAGER_FOR SECOND
 
+#define MOST_TRIES 64
 #define TRIM_EVERY (5 * SECOND)
 
 _Static_assert(sizeof(struct wire_set_bell) == sizeof(struct bell) &&
@@ -28,6 +31,7 @@ struct wire_datagrams {
     struct wire_tap tap;
     struct inbox *inbox;
     uint64_t opened, trimmed;
+    int fd;        /* as of the last tick */
     bool finished; /* it was refused, or has retreated */
 
     /* Under wire_lock. */
@@ -41,7 +45,7 @@ struct wire_datagrams {
     bool counting;        /* `kernel_base` is known */
     uint32_t kernel_base; /* added to the socket's kernel_reads, gives BPF's count of those */
     uint32_t passed_seen, generation_seen;
-    uint32_t reads_when_promoted;
+    uint32_t reads_seen, tries;
     bool started, armed, rings;
     uint32_t replies_generation;
     struct reply_address replies[8];
@@ -185,13 +189,49 @@ static void steer(struct wire_datagrams *me)
         wire_unsteer(&me->tap);
 }
 
-/* A wait that began before the promotion sleeps in the kernel unarmed, so one more datagram has to
- * come that way. */
-static void start_if_awake(struct wire_datagrams *me)
+static bool has_moved(uint32_t *seen, uint32_t now)
 {
-    me->started = me->flow.carries && me->socket->kernel_reads != me->reads_when_promoted;
-    if (me->started)
-        steer(me);
+    if (likely(*seen == now))
+        return false;
+    *seen = now;
+    return true;
+}
+
+/* What the kernel held before the claim was not counted, so the merge is exact only once it has
+ * been seen empty. */
+static void count_if_empty(struct wire_datagrams *me)
+{
+    uint32_t passed = load_acquire(&me->tap.slot->passed);
+    struct pollfd entry = {me->fd, POLLIN, 0};
+
+    if (me->counting)
+        return;
+    me->kernel_base = passed - me->socket->kernel_reads;
+    me->counting = sys(ppoll, &entry, 1, &(struct timespec){0}) == 0 &&
+                   passed == load_acquire(&me->tap.slot->passed) &&
+                   sys_cookie(me->fd) == me->tap.cookie;
+}
+
+/* A wait that began before the promotion sleeps in the kernel unarmed, so one more datagram has to
+ * come that way. A reader that is too far behind ever to empty the kernel starts all the same. */
+static NOINLINE void try_to_start(struct wire_datagrams *me)
+{
+    if (!me->flow.carries || !has_moved(&me->reads_seen, me->socket->kernel_reads))
+        return;
+    count_if_empty(me);
+    me->started = me->counting || ++me->tries > MOST_TRIES;
+    steer(me);
+}
+
+/* Returns whether BPF has left a datagram to the kernel since the last call. */
+static bool kernel_got_more(struct wire_datagrams *me)
+{
+    uint32_t passed = load_acquire(&me->tap.slot->passed), base = passed - me->socket->kernel_reads;
+
+    /* One that was still on its way when the kernel seemed empty has been counted twice. */
+    if (unlikely((int32_t)(base - me->kernel_base) < 0))
+        me->kernel_base = base;
+    return has_moved(&me->passed_seen, passed);
 }
 
 /* A bell is rung before the packet is copied, and not again. */
@@ -201,14 +241,6 @@ static void catch_up(struct wire_datagrams *me)
         wire_catch_up(&me->tap);
     else
         wire_pump();
-}
-
-static bool has_moved(uint32_t *seen, uint32_t now)
-{
-    if (likely(*seen == now))
-        return false;
-    *seen = now;
-    return true;
 }
 
 static enum datagram_look peek(struct datagram_flow *flow, struct datagram *datagram)
@@ -224,10 +256,10 @@ static enum datagram_look peek(struct datagram_flow *flow, struct datagram *data
     const struct letter *letter = inbox_peek(me->inbox, &me->position);
     if (!letter && me->tap.slot) {
         if (unlikely(!me->started))
-            start_if_awake(me);
+            try_to_start(me);
         catch_up(me);
         letter = inbox_peek(me->inbox, &me->position);
-        if (!letter && has_moved(&me->passed_seen, load_acquire(&me->tap.slot->passed)))
+        if (!letter && kernel_got_more(me))
             return DATAGRAM_IN_KERNEL;
     }
     if (!letter)
@@ -337,6 +369,7 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
     enum reason refusal = REASON_NONE;
 
     (void)now;
+    me->fd = fd;
     if (me->finished || (!process_is_clean() && audit_verdict() == VERDICT_PENDING))
         return;
     if (!process_is_clean())
@@ -348,8 +381,9 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
     if (refusal) {
         finish(me, fd);
     } else if (!flow->carries) {
+        count_if_empty(me);
         flow->carries = uses_wire(me);
-        me->reads_when_promoted = me->socket->kernel_reads;
+        me->reads_seen = me->socket->kernel_reads;
     }
     flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : REASON_OFF_WIRE;
 }
