@@ -37,7 +37,8 @@ static ALWAYS_INLINE struct iovec iov_next(struct iov_cursor *at, size_t size)
     while (at->skip == at->iov->iov_len)
         *at = (struct iov_cursor){at->iov + 1, 0};
 
-    struct iovec piece = {(char *)at->iov->iov_base + at->skip,
+    /* The base may be NULL, for a read that only discards. */
+    struct iovec piece = {(void *)((uintptr_t)at->iov->iov_base + at->skip),
                           min_u64(size, at->iov->iov_len - at->skip)};
     at->skip += piece.iov_len;
     return piece;

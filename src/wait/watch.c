@@ -291,7 +291,8 @@ bool set_hear_bells(struct set *set)
 {
     bool heard = false;
 
-    for (const struct tap *tap = set->taps, *end = tap + set->tap_count; tap < end; tap++) {
+    for (size_t i = 0; i < set->tap_count; i++) {
+        const struct tap *tap = &set->taps[i];
         uint64_t rung = load_acquire(&tap->bell->ready) & tap->mask;
         if (likely(!rung))
             continue;
@@ -313,7 +314,8 @@ void set_mark_asleep(struct set *set, struct sleep_plan *plan, bool soon)
         if (watch->polled)
             set_armed(watch, plan);
     }
-    for (const struct tap *tap = set->taps, *end = tap + set->tap_count; tap < end; tap++) {
+    for (size_t i = 0; i < set->tap_count; i++) {
+        const struct tap *tap = &set->taps[i];
         uint64_t were_soon = load_relaxed(&tap->bell->soon) & tap->mask;
         if (soon && were_soon != tap->mask)
             fetch_or(&tap->bell->soon, tap->mask);

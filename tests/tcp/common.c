@@ -59,7 +59,7 @@ void check_echo(int fd, uint64_t offset, size_t size)
 
 int epoll_change(int set, int operation, int fd, uint32_t events)
 {
-    return epoll_ctl(set, operation, fd, &(struct epoll_event){events, {.fd = fd}});
+    return epoll_ctl(set, operation, fd, &(struct epoll_event){events, {.u64 = (uint64_t)fd}});
 }
 
 int epoll_with(int fd, uint32_t events)

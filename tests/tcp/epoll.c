@@ -362,7 +362,7 @@ TEST_EACH(epoll_tells_apart_entries_given_the_same_data, twins)
 {
     struct pair pair = row->promoted_first ? prompt_pair() : tcp_pair(), other = tcp_pair();
     int set = epoll_with(pair.server, EPOLLIN);
-    struct epoll_event events[4], twin = {EPOLLOUT, {.fd = pair.server}};
+    struct epoll_event events[4], twin = {EPOLLOUT, {.u64 = (uint64_t)pair.server}};
     OK(epoll_ctl(set, EPOLL_CTL_ADD, other.server, &twin));
     shunt_promote(pair.client, 0);
     shunt_promote(pair.server, QUIET_MS);
@@ -377,7 +377,7 @@ TEST(epoll_data_of_a_closed_entry_can_be_used_again)
 {
     struct pair pair = prompt_pair(), old = tcp_pair();
     int set = OK(epoll_create1(0)), ends[2];
-    struct epoll_event same = {EPOLLIN, {.fd = pair.server}};
+    struct epoll_event same = {EPOLLIN, {.u64 = (uint64_t)pair.server}};
     OK(pipe(ends));
     OK(epoll_ctl(set, EPOLL_CTL_ADD, ends[0], &same));
     OK(epoll_ctl(set, EPOLL_CTL_ADD, old.server, &same));
