@@ -88,7 +88,7 @@ void datagram_warm(struct sock *sock, int fd, size_t bytes);
  * senders to its port must be able to ask it. */
 void datagram_promote_if_selective(struct sock *sock, int fd);
 
-/* datagram_send.c and datagram_receive.c */
+/* datagram_send.c, datagram_receive.c and datagram_merge.c */
 enum io_status datagram_send(struct sock *sock, struct io *io);
 enum io_status datagram_receive(struct sock *sock, struct io *io);
 unsigned datagram_ready(struct sock *sock, unsigned events, struct edges *edges);

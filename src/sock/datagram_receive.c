@@ -1,176 +1,8 @@
-/* Receiving: the paths' datagrams and the real socket's, merged by their time of arrival. */
+/* Receiving a datagram, from a path or through the kernel. */
 #include <linux/net_tstamp.h>
-#include <poll.h>
-#include <sys/ioctl.h>
 
 #include "base/sys.h"
-#include "sock/datagram.h"
-
-/* Senders that no path knows get their turn after a run of datagrams and empty looks, which doubles
- * each time that the kernel has nothing. */
-#define RUN_LEAST 32
-#define RUN_DOUBLINGS 9
-#define RUN_OF_A_DATAGRAM 32
-
-/* After so many empty answers, a loop that drains the socket is spared the next ones. */
-#define FRUITLESS_ENOUGH 16
-
-#define PEEK_AHEAD 32 /* datagrams */
-
-/* What is next. `flow` is NULL unless a path has a datagram. */
-struct next {
-    struct datagram_flow *flow;
-    struct datagram datagram;
-    bool coming;
-};
-
-enum step {
-    STEP_PATH,
-    STEP_KERNEL,
-    STEP_EMPTY,
-    STEP_AGAIN,
-    STEP_DONE,   /* io->result is set */
-    STEP_CLOSED, /* the same, and the socket is gone */
-};
-
-/* Returns whether a path says that a datagram has gone, or may go, to the kernel. */
-static ALWAYS_INLINE bool look(struct sock *sock, struct next *next)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    bool in_kernel = false;
-
-    next->flow = NULL;
-    next->coming = false;
-    each_flow (flow, datagrams) {
-        struct datagram later;
-        enum datagram_look found = flow->path->peek(flow, next->flow ? &later : &next->datagram);
-
-        if (unlikely(flow->suspects_error)) {
-            flow->suspects_error = false;
-            store_relaxed(&datagrams->error_due, true);
-            in_kernel = true;
-        }
-        if (found != DATAGRAM_FOUND) {
-            next->coming |= found == DATAGRAM_COMING;
-            in_kernel |= found != DATAGRAM_NONE;
-        } else if (!next->flow) {
-            next->flow = flow;
-        } else if (flow == datagrams->peeked ||
-                   (next->flow != datagrams->peeked && later.stamp < next->datagram.stamp)) {
-            next->flow = flow;
-            next->datagram = later;
-        }
-    }
-    if (in_kernel)
-        store_relaxed(&sock->kernel_due, true);
-    return in_kernel;
-}
-
-static ALWAYS_INLINE bool is_only_local(const struct datagrams *datagrams)
-{
-    return datagrams->flows[0]->path == &local_datagram_path && !datagrams->flows[1];
-}
-
-/* Without stamps on both sides, the path's own word decides. */
-static bool kernel_is_older(const struct next *next, uint64_t kernel_stamp)
-{
-    return kernel_stamp && next->flow->listens ? kernel_stamp <= next->datagram.stamp
-                                               : next->datagram.after_kernel;
-}
-
-static long peek_at_kernel(struct sock *sock, int fd, struct overheard *heard)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    /* Others may have the socket by now, and must not find our options on it. */
-    bool briefly = sock->leaving && !datagrams->borrowed;
-
-    if (briefly)
-        datagram_borrow(datagrams, fd);
-    overheard_prepare(heard, datagrams, NULL, 0);
-    long size = sys(recvmsg, fd, &heard->message, MSG_PEEK | MSG_TRUNC | MSG_DONTWAIT);
-    if (briefly)
-        datagram_give_back(datagrams, fd);
-    if (size >= 0)
-        overheard_parse(heard, datagrams);
-    if (size >= 0 && briefly && !heard->stamp) /* it came after the stamps were turned off */
-        heard->stamp = UINT64_MAX;
-    return size;
-}
-
-/* A reader that is behind in the kernel could never catch up at two calls a datagram. So one peek,
- * further down the queue, vouches for all that lie before. Returns 0 or the socket's error. */
-static long peek_ahead(struct sock *sock, int fd, struct next *next, long size)
-{
-    struct datagram_details *details = datagrams_of(sock)->details;
-    int bytes = (int)size * PEEK_AHEAD;
-    struct overheard heard;
-
-    if (sock->leaving || sock->receive.in_kernel ||
-        sys_set_option(fd, SOL_SOCKET, SO_PEEK_OFF, bytes) < 0)
-        return 0;
-    long result = peek_at_kernel(sock, fd, &heard);
-    sys_set_option(fd, SOL_SOCKET, SO_PEEK_OFF, -1);
-    look(sock, next);
-    if (result >= 0 &&
-        (!next->flow || (heard.stamp && next->flow->listens && kernel_is_older(next, heard.stamp))))
-        details->kernel_older = bytes;
-    return result >= 0 || result == -EAGAIN ? 0 : result;
-}
-
-/* Looks at the real socket's first datagram, and then at the paths again: the kernel may have been
- * given it after a path was given another. A peek takes the socket's error, as a receive would. */
-static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next *next, long *error)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    struct datagram_details *details = datagrams->details;
-    struct overheard heard;
-
-    datagrams->run = RUN_LEAST << min_u64(datagrams->fruitless, RUN_DOUBLINGS);
-    if (details->kernel_older > 0)
-        return STEP_KERNEL;
-    if (next->flow && details->kernel_head && !kernel_is_older(next, details->kernel_head))
-        return STEP_PATH;
-    store_relaxed(&sock->kernel_due, false);
-    details->kernel_head = 0;
-
-    long size = *error = peek_at_kernel(sock, fd, &heard);
-    details->kernel_calls = self.kernel_calls;
-    if (*error == -EAGAIN) {
-        datagrams->fruitless += datagrams->fruitless < FRUITLESS_ENOUGH;
-        if (next->flow && next->datagram.after_kernel && (datagrams->reports & REPORT_DROPS))
-            details->kernel_drops = datagram_kernel_drops(fd);
-        return next->flow ? STEP_PATH : STEP_EMPTY;
-    }
-    store_relaxed(&sock->kernel_due, true);
-    if (*error < 0)
-        return STEP_DONE;
-    details->kernel_head = heard.stamp;
-    look(sock, next);
-    if (next->flow && !kernel_is_older(next, heard.stamp))
-        return STEP_PATH;
-    if (++details->kernel_run % PEEK_AHEAD == 0 && (*error = peek_ahead(sock, fd, next, size)))
-        return STEP_DONE;
-    details->kernel_run -= details->kernel_older > 0; /* so that the next peek looks ahead again */
-    return STEP_KERNEL;
-}
-
-/* With `thorough`, "empty" is the kernel's word too. */
-static ALWAYS_INLINE enum step choose(struct sock *sock, int fd, bool thorough, struct next *next,
-                                      long *error)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-
-    look(sock, next);
-    if (unlikely(datagrams->kernel_peeked))
-        return STEP_KERNEL;
-    if (unlikely(datagrams->peeked) && datagrams->peeked == next->flow)
-        return STEP_PATH;
-    if (unlikely(load_relaxed(&sock->kernel_due) || datagrams->run <= 0 ||
-                 (next->flow ? next->datagram.after_kernel : thorough)))
-        return consult_kernel(sock, fd, next, error);
-    datagrams->run--;
-    return next->flow ? STEP_PATH : STEP_EMPTY;
-}
+#include "sock/datagram_merge.h"
 
 static ALWAYS_INLINE enum step take_from_path(struct sock *sock, struct io *io,
                                               struct datagram_flow *flow,
@@ -298,7 +130,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     sock_arm(sock, &plan);
     if (plan.grace)
         await_grace();
-    look(sock, &next);
+    datagram_look(sock, &next);
     if (!next.flow && (plan.fd_count || next.coming)) {
         *status = IO_POLL;
         step = STEP_EMPTY;
@@ -356,7 +188,7 @@ static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
     bool blocking = sock_may_block(sock, io);
     struct next next;
 
-    enum step step = choose(sock, io->fd, !blocking || io->ask_kernel, &next, &io->result);
+    enum step step = datagram_choose(sock, io->fd, !blocking || io->ask_kernel, &next, &io->result);
     if (step == STEP_PATH && exchange(&datagrams_of(sock)->error_due, false) &&
         (io->result = -sys_option(io->fd, SOL_SOCKET, SO_ERROR)))
         step = STEP_DONE;
@@ -489,88 +321,4 @@ bool datagram_receive_batch(struct sock *sock, struct io *io)
     for (long i = 0; open && i < io->result; i++)
         datagram_warm(sock, io->fd, io_batch(io)[i].msg_len);
     return whole;
-}
-
-static NOINLINE unsigned ready_in_full(struct sock *sock, unsigned events, struct edges *edges)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    unsigned found = 0;
-    struct next next;
-
-    if (events & (POLLIN | POLLRDNORM)) {
-        /* Count first: a datagram that comes in between then makes an edge of its own. */
-        if (edges) {
-            *edges = (struct edges){0};
-            each_flow (flow, datagrams)
-                edges->arrivals += flow->path->arrivals(flow);
-        }
-        if (look(sock, &next))
-            found = READY_ASK_KERNEL;
-        if (next.flow || next.coming)
-            found |= POLLIN | POLLRDNORM;
-        if (edges && !next.flow && next.coming)
-            edges->arrivals |= UINT64_C(1) << 63;
-    }
-    if (events & (POLLOUT | POLLWRNORM))
-        found |= load_relaxed(&datagrams->sent_fast) ? POLLOUT | POLLWRNORM : READY_ASK_KERNEL;
-    return found & (events | READY_ASK_KERNEL);
-}
-
-static NOINLINE __attribute__((flatten)) unsigned ready_for_input(struct sock *sock,
-                                                                  unsigned events)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    struct datagram datagram;
-
-    if (unlikely(!is_only_local(datagrams)))
-        return ready_in_full(sock, events, NULL);
-    enum datagram_look found = local_datagram_peek(datagrams->flows[0], &datagram);
-    datagrams->quiet_word =
-        found == DATAGRAM_NONE
-            ? local_datagram_quiet_word(datagrams->flows[0], &datagrams->quiet_value)
-            : NULL;
-    if (likely(found <= DATAGRAM_FOUND))
-        return found == DATAGRAM_FOUND ? events & (POLLIN | POLLRDNORM) : 0;
-    store_relaxed(&sock->kernel_due, true);
-    return ready_in_full(sock, events, NULL) | READY_ASK_KERNEL;
-}
-
-unsigned datagram_ready(struct sock *sock, unsigned events, struct edges *edges)
-{
-    const struct datagrams *datagrams = datagrams_of(sock);
-    const uint32_t *word = datagrams->quiet_word;
-
-    if (unlikely(edges || (events & (POLLIN | POLLOUT | POLLWRNORM)) != POLLIN))
-        return ready_in_full(sock, events, edges);
-    return word && load_acquire(word) == datagrams->quiet_value ? 0 : ready_for_input(sock, events);
-}
-
-/* The size of the next datagram, which then has to be the next. */
-long datagram_unread(struct sock *sock, int fd)
-{
-    struct datagrams *datagrams = datagrams_of(sock);
-    struct pollfd error = {fd, 0, 0};
-    struct timespec no_time = {0};
-    enum step step = STEP_KERNEL;
-    struct next next;
-    long result = 0;
-    int size = 0;
-
-    sock_lock(sock, false);
-    if (table_get(fd) == &sock->file && datagrams->mode != DATAGRAM_KERNEL_ONLY) {
-        if (sys(ppoll, &error, 1, &no_time) == 0) {
-            step = choose(sock, fd, true, &next, &result);
-        } else { /* a peek would take the error */
-            look(sock, &next);
-            step = next.flow && !next.datagram.after_kernel ? STEP_PATH : STEP_KERNEL;
-        }
-    }
-    if (step == STEP_PATH) {
-        datagrams->peeked = next.flow;
-        size = (int)next.datagram.size;
-    }
-    result = step == STEP_KERNEL ? sys(ioctl, fd, FIONREAD, &size) : 0;
-    datagrams->kernel_peeked |= step == STEP_KERNEL && size;
-    sock_unlock(sock, false);
-    return result < 0 ? result : size;
 }

@@ -65,10 +65,10 @@ static void settle(struct local_flow *flow)
     flow->has_one_seat = flow->seats && !flow->seats->next;
     if (flow->has_one_seat)
         flow->current = flow->seats;
-    /* A datagram that is written back gets a new time, and so a new place among others. */
     for (struct seat *seat = flow->seats; seat && !flow->leaving; seat = seat->next)
-        if (!flow->has_one_seat || flow->socket->stamps)
-            store_release(&seat->cursor->keeps, true);
+        if ((!flow->has_one_seat || flow->socket->stamps) &&
+            !(load_relaxed(seat->gate) & GATE_STAMPS))
+            seat_mark(seat, GATE_STAMPS, true);
     flow->flow.carries = carries(flow);
     flow->flow.listens = flow->seats;
     flow->flow.sends_only = !flow->seats;

@@ -12,10 +12,11 @@
  * and these flags. Only the member writes it. */
 enum gate {
     GATE_BELL = 1,    /* ring the slot's bell */
-    GATE_ASLEEP = 2,  /* a thread sleeps in the kernel */
-    GATE_UNHEARD = 4, /* the kernel has not yet delivered a datagram of this log's to the member */
-    GATE_CLOSED = 8,
-    GATE_RETURN = 16, /* closed, and asking for what is unread to be written back */
+    GATE_STAMPS = 2,  /* the member reads or compares the records' times */
+    GATE_ASLEEP = 4,  /* a thread sleeps in the kernel */
+    GATE_UNHEARD = 8, /* the kernel has not yet delivered a datagram of this log's to the member */
+    GATE_CLOSED = 16,
+    GATE_RETURN = 32, /* closed, and asking for what is unread to be written back */
 };
 
 /* In a cursor's offset: the sender is writing back from there. */
@@ -79,17 +80,24 @@ enum outlet_state {
     OUTLET_OPEN,
 };
 
+enum turnout {
+    SOME_AWAY,   /* would not see a record now */
+    ALL_POLLING, /* none has a bell */
+    ALL_AWAKE,
+};
+
 struct outlet {
     OWN_LINE struct datagram_name to;
     struct outlet *next; /* in its bucket */
     uint8_t state;       /* enum outlet_state */
     uint8_t flags;       /* enum log_flag, for the next record */
-    uint8_t turnout;     /* of the members, for the last datagram */
+    uint8_t turnout;     /* enum turnout, for the last datagram */
     bool full;           /* and waiting for room has not helped */
     bool probe_put_off;
     uint32_t second;       /* in which a datagram last took the kernel, or was last sent at all */
     uint32_t kernel_sends; /* *datagram_sends_to() at the last record */
     uint32_t size_most;
+    uint64_t last_sent; /* by datagram_now() */
     uint32_t populated;
     struct feed feed;
 
@@ -169,7 +177,21 @@ static inline void local_flow_notify(const struct local_flow *flow)
     flow->socket->notify(flow->socket->owner);
 }
 
-/* outlet.c: sending. */
+/* Roughly: a shift is enough. */
+static inline uint32_t second_of(uint64_t now)
+{
+    return (uint32_t)(now >> 30);
+}
+
+/* outlet.c and outlet_send.c: sending. */
+struct outlet *outlet_find(struct local_flow *flow, const struct datagram_name *to);
+/* Offers a log to a destination that has none, when it is time to. `outlet` may be NULL. */
+void outlet_approach(struct local_flow *flow, int fd, const struct datagram_name *to,
+                     struct outlet *outlet);
+/* Ends the log if its members are no longer just the sockets that the kernel would deliver to. */
+void outlet_review(struct outlet *outlet, int fd);
+/* `fd` is -1 if the socket can no longer send as it did. */
+void outlet_end(struct outlet *outlet, int fd);
 void outlet_sent_kernel(struct datagram_flow *flow, int fd, const struct datagram_name *to,
                         long result);
 /* Ends the logs that have lost a member. */

@@ -62,7 +62,8 @@ void feed_ring(const struct feed *feed)
 {
     for (const struct member *member = feed->members; member; member = member->next) {
         const struct bell *bell = member->pull.bell;
-        uint64_t gate = (load_relaxed(member->gate) ^ member->ticket) & ~(uint64_t)GATE_UNHEARD;
+        uint64_t gate =
+            (load_relaxed(member->gate) ^ member->ticket) & ~(uint64_t)(GATE_UNHEARD | GATE_STAMPS);
         if (gate == GATE_BELL &&
             !((load_relaxed(&bell->asleep) | load_relaxed(&bell->ready)) & member->pull.bit))
             bell_ring(member->pull);

@@ -18,7 +18,7 @@
 struct seat_cursor {
     OWN_LINE uint64_t next; /* union log_cursor */
     uint64_t lent;          /* if not 0, an earlier one: the program is reading that record */
-    uint32_t keeps; /* unless it asks for one, a write-back would change what the member gets */
+    uint32_t keeps;         /* the kernel might not give the member what is written back */
 };
 
 /* The seats of datagram.h. They follow the bells that a process keeps for a peer, slot for slot. */
