@@ -28,7 +28,7 @@ void wire_deliver(const struct wire_record *record, const uint8_t *ip)
         return;
     frame.diverted = record->kind == WIRE_RECORD_DIVERTED;
     if (packet_parse(ip, record->size, &frame.packet) &&
-        (frame.diverted || packet_verify(&frame.packet, device->unfinished))) {
+        (record->kind != WIRE_RECORD_RAW || packet_verify(&frame.packet, device->unfinished))) {
         frame.ifindex = (int)device->ifindex;
         frame.passed = record->passed;
         frame.arrival = record->time;

@@ -94,7 +94,8 @@ struct wire_flow {
 };
 
 enum wire_record_kind {
-    WIRE_RECORD_RAW,      /* a packet as it came */
+    WIRE_RECORD_RAW,    /* a packet as it came */
+    WIRE_RECORD_MERGED, /* segments that receive offload has checked and joined: no checksum fits */
     WIRE_RECORD_DIVERTED, /* a datagram from the socket filter, and so checked by the kernel */
     WIRE_RECORD_ROUTE,    /* the headers, the link's first, of a packet that the kernel sent */
 };
@@ -123,6 +124,8 @@ struct wire_label {
 #define WIRE_FRAME_SIZE 4096U
 #define WIRE_FRAME_ROOM (WIRE_FRAME_SIZE - 256)
 #define WIRE_RECEIVE_FRAMES 1024U
+/* With zero copy the driver needs the rest, to receive the kernel's traffic. */
+#define WIRE_BACKLOG_MAX (WIRE_RECEIVE_FRAMES / 4 * 3)
 #define WIRE_SEND_FRAMES 256U
 #define WIRE_FRAMES_SIZE ((WIRE_RECEIVE_FRAMES + WIRE_SEND_FRAMES) * WIRE_FRAME_SIZE)
 

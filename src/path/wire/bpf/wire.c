@@ -355,7 +355,8 @@ int on_ingress(struct __sk_buff *skb)
 
     /* Only Ethernet pads. */
     uint32_t offset = shared.devices[device].ethernet ? ETH_HLEN : skb->len - packet.size;
-    struct wire_record record = record_for(name, slot, device, WIRE_RECORD_RAW, packet.size);
+    uint8_t kind = skb->gso_size ? WIRE_RECORD_MERGED : WIRE_RECORD_RAW;
+    struct wire_record record = record_for(name, slot, device, kind, packet.size);
 
     /* With the ring full a datagram can wait in its socket, but a steered connection has none. */
     bool was_put = finish(slot, state, put(skb, &record, &head, 0, offset));
@@ -390,7 +391,7 @@ int on_xdp(struct xdp_md *xdp)
     /* What does not fit goes on to the ring: by on_ingress for a connection, else by on_socket. */
     struct wire_backlog *backlog = &shared.backlogs[queue % (WIRE_DEVICES * WIRE_QUEUES)];
     if (bpf_xdp_get_buff_len(xdp) > WIRE_FRAME_ROOM ||
-        backlog->given - backlog->returned >= WIRE_RECEIVE_FRAMES)
+        backlog->given - backlog->returned >= WIRE_BACKLOG_MAX)
         packet.whole = false;
 
     struct wire_flow *flow = admitted(&packet, xdp->ingress_ifindex);
