@@ -1,10 +1,12 @@
 /* The programs that the keeper serves: their links, their requests and their deaths. */
 #include <glob.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
+#include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -24,6 +26,30 @@ struct client {
 const struct keeper_service *keeper_services[KEEPER_SERVICES];
 static struct keeper_ticket ticket;
 static struct keeper_event listener;
+
+static void interrupt(int number)
+{
+    (void)number;
+}
+
+/* The program may still hold the socket, so the option must stay. A signal ends the wait. */
+void keeper_close(int fd)
+{
+    static const struct itimerval soon = {{.tv_usec = 100}, {.tv_usec = 100}}, never;
+    struct linger linger = {0};
+    sigset_t none;
+
+    sys_get_option(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger);
+    if (linger.l_onoff) {
+        sigemptyset(&none);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        signal(SIGALRM, interrupt);
+        setitimer(ITIMER_REAL, &soon, NULL);
+    }
+    close(fd);
+    if (linger.l_onoff)
+        setitimer(ITIMER_REAL, &never, NULL);
+}
 
 static void close_event(struct keeper_event *event)
 {
@@ -142,7 +168,9 @@ static int serve(struct client *client)
         reply.result = keeper_services[request.service]->request(&client->public, &request, &reply);
     else
         reply.result = -ENOSYS;
-    keeper_close_fds(&request);
+    for (unsigned i = 0; i < request.fd_count; i++)
+        if (request.fds[i] >= 0)
+            keeper_close(request.fds[i]);
     if (!request.notice)
         keeper_send(client->link.fd, &reply);
     return client->greeted ? 0 : -EACCES;

@@ -56,6 +56,9 @@ void keeper_at(struct keeper_event *event, uint64_t deadline);
 /* Ends both. The descriptor stays open. */
 void keeper_cancel(struct keeper_event *event);
 
+/* Closes a program's descriptor without waiting out its SO_LINGER, as the program's exit would. */
+void keeper_close(int fd);
+
 /* Keeps the keeper alive for work that outlasts a program. */
 void keeper_hold(void);
 void keeper_release(void);

@@ -64,7 +64,7 @@ static void release(struct stream *stream)
 {
     keeper_cancel(&stream->work);
     if (stream->socket >= 0) {
-        close(stream->socket);
+        keeper_close(stream->socket);
         stream->socket = -1;
         store_release(&stream->ledger->released, 1);
         futex_wake(&stream->ledger->released);

@@ -11,7 +11,6 @@
 #include "base/address.h"
 #include "base/list.h"
 #include "base/sys.h"
-#include "keeper/keeper.h"
 
 _Static_assert(INTERFACES_MAX == WIRE_DEVICES, "a device for each interface");
 _Static_assert(WIRE_OWNER_DIED == FUTEX_OWNER_DIED, "the kernel sets it");
@@ -209,8 +208,15 @@ static uint64_t namespace_of(int socket)
     return cookie;
 }
 
-static int claim_slot(struct attachment *attachment, const struct keeper_message *request)
+bool wire_serves(const struct keeper_client *client, int socket)
 {
+    const struct attachment *attachment = client->state[KEEPER_WIRE];
+    return attachment && namespace_of(socket) == namespace_of(attachment->held[0]);
+}
+
+static int claim_slot(const struct keeper_client *client, const struct keeper_message *request)
+{
+    struct attachment *attachment = client->state[KEEPER_WIRE];
     int cookies = wire_map(attachment->object, "cookies");
     int connections = wire_map(attachment->object, "connections");
     const struct wire_name *name = request->body;
@@ -218,7 +224,7 @@ static int claim_slot(struct attachment *attachment, const struct keeper_message
     if (request->size != sizeof *name || request->fd_count != 1 || name->slot >= WIRE_SLOTS)
         return -EINVAL;
     int fd = request->fds[0], protocol = sys_option(fd, SOL_SOCKET, SO_PROTOCOL);
-    if (namespace_of(fd) != namespace_of(attachment->held[0]))
+    if (!wire_serves(client, fd))
         return -EXDEV;
     struct claim *claim = &attachment->claims[name->slot];
     forget(cookies, &claim->cookie, name->slot);
@@ -250,7 +256,7 @@ static int serve(struct keeper_client *client, struct keeper_message *request,
     case WIRE_OP_QUEUE:
         return give_queue(attachment, reply);
     case WIRE_OP_CLAIM:
-        return claim_slot(attachment, request);
+        return claim_slot(client, request);
     default:
         return -EINVAL;
     }

@@ -6,6 +6,7 @@
 #include <bpf/libbpf.h>
 
 #include "base/interfaces.h"
+#include "keeper/keeper.h"
 #include "path/wire/shared.h"
 
 struct wire_interface {
@@ -19,6 +20,10 @@ extern unsigned wire_interface_count;
 /* Both say what is missing and exit. The second readies the service for the value of --wire. */
 void wire_check(void);
 void wire_start(const char *list);
+
+/* Whether privileges may be used on a client's socket: the client is attached, and the socket is of
+ * our network namespace. In a namespace of its own, anyone can give a socket any address. */
+bool wire_serves(const struct keeper_client *client, int socket);
 
 /* wire_programs.c */
 

@@ -8,6 +8,7 @@
 #include "base/sys.h"
 #include "keeper/keeper.h"
 #include "keeper/repair.h"
+#include "keeper/wire.h"
 
 #define BUCKETS 1024
 #define RETRY_INTERVAL (100 * MILLISECOND)
@@ -34,7 +35,7 @@ static struct list *bucket_of(struct holdings *holdings, uint64_t cookie)
 
 static void release(struct held *held)
 {
-    close(held->frozen.fd);
+    keeper_close(held->frozen.fd);
     if (held->frozen.connection) {
         store_release(&held->frozen.connection->returned, true);
         munmap(held->frozen.connection, held->frozen.size);
@@ -146,6 +147,8 @@ static int serve(struct keeper_client *client, struct keeper_message *request,
 {
     void **holdings = &client->state[KEEPER_WIRE_STREAM];
 
+    if (request->fd_count && !wire_serves(client, request->fds[0]))
+        return -EXDEV;
     if (!*holdings)
         *holdings = calloc(1, sizeof(struct holdings));
     if (!*holdings)

@@ -5,6 +5,7 @@
 #include <sys/un.h>
 
 #include "control/keeper.h"
+#include "path/wire/connection.h"
 #include "support/net.h"
 
 struct started {
@@ -95,4 +96,40 @@ TEST(drops_a_link_that_sends_nonsense)
     OK(send(link, "?", 1, 0));
     CHECK_EQ(recv(link, &reply, 1, 0), 0);
     OK(keeper_connect());
+}
+
+TEST(repairs_nothing_without_the_wire)
+{
+    start("read line");
+    struct pair pair = tcp_pair();
+    struct keeper_message request = {
+        .service = KEEPER_WIRE_STREAM, .fds = {pair.client}, .fd_count = 1};
+    int link = OK(keeper_connect());
+
+    request.op = CONNECTION_PROBE;
+    CHECK_EQ(keeper_call(link, &request, NULL), -EXDEV);
+    request.op = CONNECTION_TAKE;
+    CHECK_EQ(keeper_call(link, &request, NULL), -EXDEV);
+}
+
+TEST(does_not_linger_over_a_socket)
+{
+    start("read line");
+    int link = OK(keeper_connect()), keeper = keeper_pidfd();
+    struct pair pair = tcp_pair();
+    struct keeper_message request = {
+        .service = KEEPER_SERVICES, .notice = true, .fds = {pair.client}, .fd_count = 1};
+    struct linger linger = {.l_onoff = 1, .l_linger = 60};
+    size_t sent = send_until_full(pair.client, 0);
+
+    /* The keeper's copy is to be the last. */
+    OK(setsockopt(pair.client, SOL_SOCKET, SO_LINGER, &linger, sizeof linger));
+    OK(syscall(SYS_pidfd_send_signal, keeper, SIGSTOP, NULL, 0));
+    OK(keeper_send(link, &request));
+    close(pair.client);
+    OK(syscall(SYS_pidfd_send_signal, keeper, SIGCONT, NULL, 0));
+    CHECK_EQ(keeper_call(link, &(struct keeper_message){.service = KEEPER_SERVICES}, NULL),
+             -ENOSYS);
+    recv_pattern(pair.server, 0, sent);
+    recv_end_of_stream(pair.server);
 }
