@@ -23,6 +23,12 @@ static inline bool address_is_multicast(const struct address *address)
                                     : IN6_IS_ADDR_MULTICAST(&address->ip);
 }
 
+static inline bool address_is_loopback(const struct address *address)
+{
+    return address_is_ipv4(address) ? address->ip.s6_addr[12] == IN_LOOPBACKNET
+                                    : IN6_IS_ADDR_LOOPBACK(&address->ip);
+}
+
 /* The wildcard of either family. */
 static inline bool address_is_any(const struct address *address)
 {

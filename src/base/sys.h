@@ -75,6 +75,19 @@ static inline uint64_t sys_cookie(int fd)
     return cookie;
 }
 
+/* The answer to an ioctl that counts a socket's bytes; 0 if there is none. */
+static inline uint32_t sys_queued(int fd, unsigned long request)
+{
+    int size = 0;
+    sys(ioctl, fd, request, &size);
+    return (uint32_t)size;
+}
+
+static inline void sys_disconnect(int fd)
+{
+    sys(connect, fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+}
+
 static inline void sys_sleep(uint64_t ns)
 {
     struct timespec time = clock_to_timespec(ns);

@@ -80,16 +80,9 @@ static void release(struct stream *stream)
 /* Where the stream stands is not known, so both ends get a reset and never a gap or a false end. */
 static void break_stream(struct stream *stream)
 {
-    sys(connect, stream->socket, &(struct sockaddr){.sa_family = AF_UNSPEC},
-        sizeof(struct sockaddr));
+    sys_disconnect(stream->socket);
     store_release(&stream->ledger->reason, REASON_PEER_BROKE);
     release(stream);
-}
-
-static uint64_t queued(const struct stream *stream, unsigned long request)
-{
-    int size = 0;
-    return ioctl(stream->socket, request, &size) ? 0 : (uint64_t)size;
 }
 
 /* A send would take the error from the program. */
@@ -104,9 +97,9 @@ static void await_landing(struct keeper_event *work)
 {
     struct stream *stream = container_of(work, struct stream, work);
     uint64_t coming = stream->heard.tail - min_u64(stream->heard.tail, stream->told.consumed);
-    uint64_t unread = queued(stream, SIOCINQ), now = clock_now();
-    bool landed =
-        unread >= min_u64(coming, LANDED_ENOUGH) && !(unread && queued(stream, SIOCOUTQNSD));
+    uint64_t unread = sys_queued(stream->socket, SIOCINQ), now = clock_now();
+    bool landed = unread >= min_u64(coming, LANDED_ENOUGH) &&
+                  !(unread && sys_queued(stream->socket, SIOCOUTQNSD));
 
     if (landed || now > stream->landing_deadline || socket_failed(stream))
         release(stream);

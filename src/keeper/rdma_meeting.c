@@ -48,19 +48,13 @@ struct greeting {
     uint8_t nonce[16];
 };
 
-union name {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-};
-
 struct rdma_meeting {
     struct keeper_event timer, side;
     struct rdma_cm_id *listener, *id;
     struct rdma_claim claim;
     struct route {
- union name here, there;
- } tcp, rdma; /* they differ only over loopback */
+        union socket_name here, there;
+    } tcp, rdma; /* they differ only over loopback */
     bool listens;
     uint64_t began, pause;
     int socket;
@@ -71,7 +65,7 @@ struct rdma_meeting {
 
 static struct rdma_event_channel *channel;
 
-static struct sockaddr *with_port(union name *name, uint16_t port)
+static struct sockaddr *with_port(union socket_name *name, uint16_t port)
 {
     name->v4.sin_port = htons(port); /* at the same place in both families */
     return &name->any;
@@ -198,15 +192,15 @@ static bool is_peer(const struct route *route, const void *name)
 {
     struct address expected, found;
 
-    return address_from_name(&route->there, sizeof(union name), &expected) &&
-           address_from_name(name, sizeof(union name), &found) &&
+    return address_from_name(&route->there, sizeof(union socket_name), &expected) &&
+           address_from_name(name, sizeof(union socket_name), &found) &&
            IN6_ARE_ADDR_EQUAL(&expected.ip, &found.ip);
 }
 
 static void side_called(struct keeper_event *side)
 {
     struct rdma_meeting *meeting = container_of(side, struct rdma_meeting, side);
-    union name from = {0};
+    union socket_name from = {0};
     socklen_t size = sizeof from;
     int fd = accept4(side->fd, &from.any, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
@@ -221,7 +215,7 @@ static bool open_side(struct rdma_meeting *meeting, uint32_t events,
     int fd = socket(meeting->tcp.here.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
 
     return await_side(meeting, fd, events, fire) &&
-           bind(fd, with_port(&meeting->tcp.here, 0), sizeof(union name)) == 0;
+           bind(fd, with_port(&meeting->tcp.here, 0), sizeof(union socket_name)) == 0;
 }
 
 static bool note_way(struct rdma_meeting *meeting)
@@ -268,7 +262,7 @@ static enum reason hear(struct rdma_meeting *meeting, const struct greeting *gre
 static void requested(struct rdma_meeting *meeting, struct rdma_cm_id *id,
                       const struct greeting *greeting)
 {
-    union name side = {0};
+    union socket_name side = {0};
     socklen_t size = sizeof side;
 
     /* Destroying a request rejects it. */
@@ -301,7 +295,8 @@ static void answered(struct rdma_meeting *meeting, const struct greeting *greeti
         return;
     }
     expect_progress(meeting);
-    if (connect(meeting->side.fd, with_port(&meeting->tcp.there, greeting->port), sizeof(union name)) &&
+    if (connect(meeting->side.fd, with_port(&meeting->tcp.there, greeting->port),
+                sizeof(union socket_name)) &&
         errno != EINPROGRESS)
         retry(meeting, REASON_RDMA_SIDE);
 }
@@ -387,30 +382,25 @@ static void leave_loopback(struct rdma_meeting *meeting)
         if (!one->ifa_addr || one->ifa_addr->sa_family != AF_INET || one->ifa_flags & IFF_LOOPBACK)
             continue;
         memcpy(&meeting->rdma.here, one->ifa_addr, sizeof meeting->rdma.here.v4);
- meeting->rdma.there = meeting->rdma.here;
+        meeting->rdma.there = meeting->rdma.here;
         bind_id(meeting, &meeting->id, 0);
     }
     drop_id(&meeting->id);
     freeifaddrs(all);
 }
 
-static bool is_loopback(const union name *name)
-{
-    return name->any.sa_family == AF_INET
-               ? ntohl(name->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
-               : IN6_IS_ADDR_LOOPBACK(&name->v6.sin6_addr);
-}
-
 static void attempt(struct keeper_event *timer)
 {
     struct rdma_meeting *meeting = container_of(timer, struct rdma_meeting, timer);
     enum reason reason = open_manager();
+    struct address here;
 
     if (reason) {
         finish(meeting, reason);
         return;
     }
-    if (is_loopback(&meeting->rdma.here))
+    address_from_name(&meeting->rdma.here, sizeof meeting->rdma.here, &here);
+    if (address_is_loopback(&here))
         leave_loopback(meeting);
 
     int error = meeting->listens ? bind_id(meeting, &meeting->listener, meeting->claim.local.port)
@@ -434,7 +424,7 @@ static void attempt(struct keeper_event *timer)
 }
 
 /* Reads one of the socket's two names. An IPv4 peer of an IPv6 socket is IPv4 on the fabric. */
-static bool read_name(long call, int socket, union name *name, struct address *address)
+static bool read_name(long call, int socket, union socket_name *name, struct address *address)
 {
     socklen_t size = sizeof *name;
 
@@ -442,7 +432,7 @@ static bool read_name(long call, int socket, union name *name, struct address *a
         !address_from_name(name, size, address))
         return false;
     if (address_is_ipv4(address))
-        *name = (union name){.v4 = {.sin_family = AF_INET, .sin_addr = {address->ip.s6_addr32[3]}}};
+        address_to_name(address, false, 0, name);
     return true;
 }
 
@@ -469,7 +459,8 @@ struct rdma_meeting *rdma_meeting_start(int socket, struct rdma_ledger *ledger,
         return NULL;
     }
     meeting->rdma = meeting->tcp;
-    meeting->listens = local->port == peer->port ? address_compare(local, peer) > 0 : local->port > peer->port;
+    meeting->listens =
+        local->port == peer->port ? address_compare(local, peer) > 0 : local->port > peer->port;
     store_release(&ledger->reason, REASON_MEETING);
     keeper_at(&meeting->timer, meeting->began);
     return meeting;

@@ -39,13 +39,6 @@ static bool established(int fd, struct tcp_info *info)
            info->tcpi_state == STATE_ESTABLISHED;
 }
 
-static uint32_t queue_length(int fd, unsigned long request)
-{
-    int length = 0;
-    ioctl(fd, request, &length);
-    return (uint32_t)length;
-}
-
 /* Whether a file's first line is `text`. A missing file has an empty one. */
 static bool file_says(const char *path, const char *text)
 {
@@ -181,7 +174,7 @@ static bool set_sequence(int fd, int queue, uint32_t seq)
 
 static void disconnect(int fd)
 {
-    (void)connect(fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+    sys_disconnect(fd);
     sys_option(fd, SOL_SOCKET, SO_ERROR);
 }
 
@@ -258,8 +251,8 @@ static enum reason read_state(struct frozen *frozen, int memory)
     struct tcp_info info = {0};
     int fd = frozen->fd;
 
-    start->unread = queue_length(fd, SIOCINQ);
-    start->queued = queue_length(fd, SIOCOUTQ);
+    start->unread = sys_queued(fd, SIOCINQ);
+    start->queued = sys_queued(fd, SIOCOUTQ);
     if (!sys_get_option(fd, IPPROTO_TCP, TCP_REPAIR_WINDOW, &window, sizeof window))
         return REASON_SHUTDOWN;
     start->send_size = buffer_for((uint64_t)start->queued + SKB_MAX);
@@ -273,11 +266,11 @@ static enum reason read_state(struct frozen *frozen, int memory)
                     start->receive_size, &start->receive_seq) ||
         !peek_queue(fd, TCP_SEND_QUEUE, buffers, start->queued, start->send_size, &start->send_seq))
         return REASON_RESOURCES;
-    start->sent = start->queued - queue_length(fd, SIOCOUTQNSD);
+    start->sent = start->queued - sys_queued(fd, SIOCOUTQNSD);
     if (!established(fd, &info))
         return REASON_SHUTDOWN;
     /* A segment may have been past the filter already. */
-    if (start->unread != queue_length(fd, SIOCINQ) || start->queued != queue_length(fd, SIOCOUTQ))
+    if (start->unread != sys_queued(fd, SIOCINQ) || start->queued != sys_queued(fd, SIOCOUTQ))
         return REASON_COLD;
 
     int32_t open = (int32_t)(window.rcv_wup + window.rcv_wnd - start->receive_seq - start->unread);

@@ -96,16 +96,10 @@ static void learned(struct wire_tap *tap, const struct wire_route *route, const 
 
 static const struct wire_tap_ops tap_ops = {.deliver = deliver, .learned = learned};
 
-static bool is_loopback(const struct address *address)
-{
-    return address_is_ipv4(address) ? address->ip.s6_addr[12] == IN_LOOPBACKNET
-                                    : IN6_IS_ADDR_LOOPBACK(&address->ip);
-}
-
 static struct datagram_flow *open_flow(const struct datagram_socket *socket, int fd)
 {
     (void)fd;
-    if (!(settings.paths & 1U << SHUNT_PATH_WIRE) || is_loopback(&socket->local))
+    if (!(settings.paths & 1U << SHUNT_PATH_WIRE) || address_is_loopback(&socket->local))
         return NULL;
     struct wire_datagrams *me = heap_get(&pool);
     if (!me)

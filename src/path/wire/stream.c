@@ -241,7 +241,7 @@ static bool restore(struct wire_stream *stream, int fd)
         stream->flow.error = ETIMEDOUT;
     } else if (error) {
         /* Without the keeper nothing can thaw the socket, but it can still show an error. */
-        sys(connect, fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+        sys_disconnect(fd);
         stream->flow.error = ECONNABORTED;
     }
     return true;
