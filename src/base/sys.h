@@ -83,6 +83,7 @@ static inline uint32_t sys_queued(int fd, unsigned long request)
     return (uint32_t)size;
 }
 
+/* Resets a connection, and leaves the one-shot error for whoever reads next. */
 static inline void sys_disconnect(int fd)
 {
     sys(connect, fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));

@@ -3,6 +3,8 @@
 #include <sha2.h>
 #include <sys/ioctl.h>
 
+#include "base/sys.h"
+
 static void add_end(SHA2_CTX *hash, const struct address *address, const struct opening_half *sent)
 {
     uint8_t size = (uint8_t)min_u64(sent->size, OPENING_SIZE);
@@ -15,9 +17,7 @@ static void add_end(SHA2_CTX *hash, const struct address *address, const struct 
 /* The peer counts all that it sent. A peek at an empty queue could take the socket's error. */
 static void add_unread(int socket, struct opening_half *received)
 {
-    int unread = 0;
-
-    if (received->size >= OPENING_SIZE || ioctl(socket, FIONREAD, &unread) || !unread)
+    if (received->size >= OPENING_SIZE || !sys_queued(socket, FIONREAD))
         return;
     ssize_t size = recv(socket, received->bytes + received->size, OPENING_SIZE - received->size,
                         MSG_PEEK | MSG_DONTWAIT);

@@ -280,14 +280,6 @@ static bool tick(struct sock *sock, uint64_t now)
     return again && !reason;
 }
 
-/* Resets the connection, and leaves the one-shot error for whoever reads next. */
-static void disconnect(int fd)
-{
-    struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
-
-    sys(connect, fd, &nowhere, sizeof nowhere);
-}
-
 static enum retreat_result retreat(struct sock *sock, int fd)
 {
     struct stream *stream = stream_of(sock);
@@ -308,7 +300,7 @@ static enum retreat_result retreat(struct sock *sock, int fd)
         stream_restore_options(stream, fd);
         /* The stream may have a hole, which must not pass for data or a clean end. */
         if (stream->flow->reason == REASON_PEER_BROKE && result == RETREAT_DONE)
-            disconnect(fd);
+            sys_disconnect(fd);
     }
     if (result == RETREAT_DONE && stream->flow)
         close_flow(sock);
@@ -328,7 +320,7 @@ static void abandon(struct sock *sock, int fd, bool surely)
     flow_call(stream->flow, peek, &view);
     /* The reset also drops what the kernel holds, which this process may still want. */
     if (surely || !view.in_kernel) {
-        disconnect(checked(stream, fd));
+        sys_disconnect(checked(stream, fd));
         stream->abandoned = true;
     }
 }
