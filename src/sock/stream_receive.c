@@ -249,11 +249,10 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     flow->path->peek(flow, &view);
     if (!io->size && (span_bytes(&view) || (sock->lent && view.state == VIEW_BUSY))) {
         step = finish(io, 0);
-    } else if (!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io)) {
-        step = read_as_asked(sock, io);
     } else if (sock->frozen && !sock_may_block(sock, io)) {
         step = finish(io, -EAGAIN);
-    } else if (plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) {
+    } else if ((plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) &&
+               !(!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io))) {
         *status = IO_POLL;
         step = STEP_BUSY;
     } else if (!span_bytes(&view)) {

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 
 /* How soon it retreats depends on the rate, so a loaded machine may take many runs. */
-TEST(no_gain_from_a_spliced_stream_gives_nagle_back)
+TEST(long_no_gain_from_a_spliced_stream_gives_nagle_back)
 {
     struct pair pair = tcp_pair();
     int through[2];
