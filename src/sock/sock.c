@@ -186,12 +186,13 @@ static void before_close(struct file *file, int fd)
     struct sock *sock = sock_of(file);
     struct watcher *watcher = sock->watcher;
 
+    /* While a copy is open, here or in another process, the real set keeps the entry under a number
+     * that we could no longer use. */
+    if (watcher && sock->stats.generation == stats.generation && watcher->fd == fd &&
+        watcher->registered && (file->descriptors > 1 || (file->share && !sock->lent)))
+        sock_pin(sock_use(fd) ?: sock, fd, REASON_EPOLL);
     if (file->epoch != stats.generation && file->descriptors == 1)
         return;
-    /* The real set keeps it under a number that we could no longer use. */
-    if (file->descriptors > 1 && watcher && watcher->fd == fd &&
-        sock->stats.generation == stats.generation)
-        sock_pin(sock_use(fd) ?: sock, fd, REASON_EPOLL);
     if (sock->lent && file->descriptors == 1 && !end_loan(sock, fd))
         return;
     if (!sock->promoted || file->epoch != stats.generation)

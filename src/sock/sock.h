@@ -30,7 +30,8 @@ struct watcher {
     /* Inside a change: takes the socket out of the real set until the change ends. It fails
      * for a one-shot entry that may have fired unknown to us. */
     bool (*hide)(struct watcher *watcher);
-    int fd; /* the number that it was registered by */
+    int fd;          /* the number that it was registered by */
+    bool registered; /* and not removed since */
     /* Only the kernel knows whether its one-shot entry has fired, so only it can report input. */
     bool unsure;
 };

@@ -302,6 +302,7 @@ static long control_watch(struct watch *watch, int operation, struct epoll_event
     }
 
     watch->changed_in = set->round;
+    watch->watcher.registered = !removing;
     if (watch->plugged && !removing) {
         watch->reported = (struct edges){.arrivals = UINT64_MAX, .refusals = UINT64_MAX};
         watch_check_soon(watch);

@@ -78,3 +78,26 @@ TEST(epoll_gives_no_thread_the_data_of_a_fired_entry_that_was_closed)
     store_release(&released, true);
     CHECK_EQ(call_finish(&waiter), bell);
 }
+
+TEST(epoll_hears_an_entry_that_only_a_child_keeps_open)
+{
+    struct pair pair = promoted_pair();
+    int set = epoll_with(pair.server, EPOLLIN), go[2], ready[2];
+    char byte;
+    OK(pipe(go));
+    OK(pipe(ready));
+    IN_CHILD (child) {
+        OK(read(go[0], &byte, 1));
+        shunt_promote(pair.server, 0);
+        await_reason(pair.server, "shared");
+        OK(write(ready[1], "", 1));
+        OK(read(go[0], &byte, 1));
+    }
+    OK(close(pair.server));
+    OK(write(go[1], "", 1));
+    OK(read(ready[0], &byte, 1));
+    OK(write(pair.client, "", 1));
+    CHECK_EQ(epoll_one(set, 10000), EPOLLIN);
+    OK(write(go[1], "", 1));
+    CHECK_EQ(reap(child), 0);
+}
