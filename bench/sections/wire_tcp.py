@@ -66,7 +66,7 @@ def redis(stage: Stage) -> Sample:
     serve(server, "redis-server", "--port", PORT, "--bind", SERVER_ADDRESS, "--save", "",
           "--protected-mode", "no")
     output, seen = observe(stage, ask(client, "redis-benchmark", "-h", SERVER_ADDRESS, "-p", PORT,
-                                      "-t", "get", "-c", 50, "--csv", "-n", 400_000), 0.2)
+                                      "-t", "get", "-c", 50, "--csv", "-n", 250_000), 0.2)
     return seen | {"rate": number('"GET","NUMBER"', output)}
 
 
@@ -93,8 +93,8 @@ class Lossy:
         hosts = switched_hosts(stage, f"""nft 'table netdev t {{ chain c {{
             type filter hook ingress device port1 priority 0;
             meta length > 1000 numgen random mod 100 < {self.percent} drop; }}; }}'""")
-        sender = iperf3(*hosts, 2, plain_sender=not self.sending, plain_receiver=self.sending)
-        output, seen = observe(stage, sender, 1)
+        sender = iperf3(*hosts, 1, plain_sender=not self.sending, plain_receiver=self.sending)
+        output, seen = observe(stage, sender, 0.3)
         return {"cores": seen["cores"]} | read_iperf3(output)
 
 

@@ -128,6 +128,7 @@ void episode_run(unsigned count)
     episode.features = 1 << ALWAYS | !!below(4) << ENDINGS;
     for (enum feature feature = DUPS; feature < FEATURES; feature++)
         episode.features |= !below(3) << feature;
+    episode.features &= ~(is_on_detour() << SHARED_SETS);
     /* A known difference: the kernel makes an edge of unread datagrams at an error or a shutdown.
      */
     if (run.wire && has(ENDINGS))

@@ -6,7 +6,10 @@
  * be asked to block, so the driver needs no model of TCP. */
 #pragma once
 
+#include <errno.h>
+#include <net/if.h>
 #include <semaphore.h>
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "base/base.h"
@@ -103,3 +106,14 @@ long transfer_receive(const struct op *op, struct result *result);
 long waits_call(const struct op *op, struct result *result);
 long sockets_call(const struct op *op, struct result *result);
 extern const char *text;
+
+/* Whether TCP takes the wire path: see ../wire-tcp/detour.sh. Three things then depend on timing,
+ * and are left out: Nagle's rule, the moment after a process ends, and sets shared by fork. */
+static inline bool is_on_detour(void)
+{
+    int saved = errno;
+    bool found = if_nametoindex("out");
+
+    errno = saved;
+    return found;
+}

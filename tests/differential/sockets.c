@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <net/if.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -31,6 +32,8 @@ static long call_listen_or_connect(const struct op *op, struct result *result)
     else if (!listener)
         inet_pton(AF_INET6, mirrored ? "fd07::2" : "::1", &address.v6.sin6_addr);
 
+    if (!op->fd && !(op->flags & SOCK_DGRAM) && is_on_detour())
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     if (listener ? bind(fd, &address.any, size) || (op->flags == SOCK_STREAM && listen(fd, 1))
                  : connect(fd, &address.any, size) && errno != EINPROGRESS)
         return -1;
@@ -110,6 +113,7 @@ long sockets_call(const struct op *op, struct result *result)
         result->detail = value;
         return status;
     case CALL_SET_OPTION:
+        value |= op->how == IPPROTO_TCP && op->other == TCP_NODELAY && is_on_detour();
         return setsockopt(fd, op->how, op->other, &value, size);
     case CALL_LINGER:
         return setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){value, 0},

@@ -149,6 +149,8 @@ struct result collect(enum world world, const struct op *op)
         if (!ends_within(mailbox->pid, PATIENCE_S * 1000))
             fail(op, "the actor does not end");
         mailbox->pid = 0;
+        if (world == SHUNT && is_on_detour())
+            usleep(300000);
         return (struct result){0};
     }
     for (int waited = 0; waited < PATIENCE_S; waited++) {
