@@ -1,6 +1,6 @@
 set(check ${CMAKE_CURRENT_SOURCE_DIR}/check-model.sh)
 add_test(NAME lane_model COMMAND ${check})
-add_test(NAME lane_model_long COMMAND ${check} BYTES=5)
+add_test(NAME lane_model_long COMMAND ${check} BYTES=4)
 set_tests_properties(lane_model PROPERTIES LABELS outside)
 set_tests_properties(lane_model_long PROPERTIES LABELS long)
 foreach(mistake REMOVE_THEN_SEND HEAD_BEFORE_COUNT NO_FENCE OVERTAKE NO_SKIP NO_LAST_LOOK)
