@@ -27,6 +27,7 @@ struct sender {
     uint32_t kernel_calls; /* under way */
     bool outgrown;         /* to be doubled as soon as it is empty */
     bool started;
+    bool refused; /* the kernel had no memory for the last write-back */
     struct bulk bulk;
 
     /* For when there is no room: see await_reader(). */

@@ -104,11 +104,12 @@ static long send_unread_by_force(struct local_stream *stream, int fd)
     return result;
 }
 
-/* Afterwards the lane is empty or frozen. */
+/* Afterwards the lane is empty, frozen, or `refused`, which the tick tries again. */
 static NOINLINE void write_back(struct local_stream *stream, int fd)
 {
     struct sender *out = &stream->out;
 
+    out->refused = false;
     if ((out->status & LANE_FROZEN) || is_empty(out))
         return;
     /* A peer that looks dead here cannot read these bytes any more, so look before the state. */
@@ -126,7 +127,8 @@ static NOINLINE void write_back(struct local_stream *stream, int fd)
         stream->flow.error = ECONNRESET;
     else if (result == -ETIMEDOUT || result == -ECONNABORTED)
         stream->flow.error = (int)-result;
-    if (result < 0)
+    out->refused = result == -EAGAIN;
+    if (result < 0 && !out->refused)
         freeze(stream, result == -EPROTO ? REASON_PEER_BROKE : REASON_SHUTDOWN);
 }
 
@@ -237,7 +239,7 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
 
     if (unread > out->size)
         freeze(stream, REASON_PEER_BROKE);
-    if (out->status & LANE_CLOSED)
+    if ((out->status & LANE_CLOSED) || out->refused)
         return SEND_KERNEL;
     if (!most)
         return await_reader(out);
@@ -389,6 +391,8 @@ bool local_write_back(struct flow *flow, int fd)
     struct local_stream *stream = local_stream_of(flow);
 
     write_back(stream, fd);
+    if (stream->out.refused)
+        return false;
     stream->out.kernel_calls++;
     if (!(stream->out.status & LANE_CLOSED))
         publish_kernel_sent(&stream->out);
@@ -416,7 +420,7 @@ bool local_writable(struct flow *flow)
     struct local_stream *stream = local_stream_of(flow);
     const struct sender *out = &stream->out;
 
-    return !(load_relaxed(&out->lane->attention) & LANE_REVOKED) &&
+    return !out->refused && !(load_relaxed(&out->lane->attention) & LANE_REVOKED) &&
            !life_ended(stream->peer.life) && (out->limit != out->tail || window(out, LANE_SMALL));
 }
 
@@ -448,7 +452,8 @@ void local_stop_send(struct flow *flow, int fd)
         return;
     if (stream->out.started)
         write_back(stream, fd);
-    set_status(&stream->out, stream->out.status | LANE_CLOSED);
+    set_status(&stream->out,
+               stream->out.status | LANE_CLOSED | (stream->out.refused ? LANE_FROZEN : 0));
     stream->out.limit = stream->out.tail;
     ring_for_kernel(stream);
 }
