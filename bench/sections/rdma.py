@@ -28,7 +28,8 @@ def output_of_pair(server: str, client: str) -> str:
 
 def perftest(tool: str, options: str) -> list[float]:
     command = f"{tool} -F -d rxe0 -x 1 {options}"
-    line = re.findall(r"^ \d+\s.*", output_of_pair(command, f"{command} {ADDRESS}"), re.MULTILINE)[0]
+    output = output_of_pair(command, f"{command} {ADDRESS}")
+    line = re.findall(r"^ \d+\s.*", output, re.MULTILINE)[0]
     return [float(word) for word in line.split()]
 
 
@@ -87,7 +88,8 @@ def report() -> str:
          sys.executable, "-B", __file__, Run.build, "quick" if Run.quick else "full"]))
 
     def spread(figure: str, name: str) -> str:
-        low, middle, high = (show(figure, pick(samples[name])) for pick in PICKS)
+        run = samples[name]
+        low, middle, high = (show(figure, x) for x in (min(run), statistics.median(run), max(run)))
         return f"{middle} ({low} to {high})"
 
     lines = []
@@ -98,8 +100,6 @@ def report() -> str:
                       f"{digits(ratio)}x", verdict])
     return markdown(lines, ["work", "Shunt", "beside", "its figure", "Shunt's speed", "goal"])
 
-
-PICKS = (min, statistics.median, max)
 
 if __name__ == "__main__":
     Run.build, Run.quick = Path(sys.argv[1]), sys.argv[2] == "quick"

@@ -9,7 +9,7 @@ run() {
 }
 
 # Each program would load and audit every provider, which under emulation takes seconds.
-[[ $2 == programs ]] || find /etc/libibverbs.d -type f ! -name rxe.driver -delete
+[[ $2 == doctor ]] || find /etc/libibverbs.d -type f ! -name rxe.driver -delete
 
 case $2 in
 short)
@@ -21,6 +21,9 @@ guests)
     paths=(--rdma)
     tc qdisc add dev eth0 clsact
     run rdma/rdma_cases --jobs 1 --timeout 100 'guests_*'
+    ;;
+doctor)
+    "$build/shunt" doctor | tee /dev/stderr | grep -c "The rdma path works"
     ;;
 programs)
     "$(dirname "$0")/programs.py" "$build"
