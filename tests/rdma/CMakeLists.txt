@@ -12,3 +12,8 @@ endfunction()
 
 rdma_suite(short 400 "")
 rdma_suite(guests 400 long --guests 2)
+rdma_suite(doctor 300 long)
+rdma_suite(programs 1500 long)
+rdma_suite(kill 1500 long)
+rdma_suite(differential 3000 long)
+rdma_suite(tcp 3000 long)

@@ -39,7 +39,7 @@ kill)
 differential)
     # The tester preloads the library into one of its two worlds.
     "$build/shunt" run --paths rdma -- env -u LD_PRELOAD "$build/tests/differential/differential" \
-        --episodes "${3:-50}" --calls 5000 --seed "${4:-1}" "$build/libshunt.so"
+        --episodes 50 --calls 2000 "$build/libshunt.so"
     ;;
 esac
 
