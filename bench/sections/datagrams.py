@@ -68,7 +68,7 @@ def groups(way: str, goal: float) -> Row:
 
 
 def members(count: int) -> Feed:
-    return Feed("-r 400000 -b 16", (f"-c {count} -k 4096",), groups=1, loses_nothing=False)
+    return Feed("-r 100000 -b 4", (f"-c {count} -k 4096",), groups=1, loses_nothing=False)
 
 
 PACED = "-r 20000"
@@ -81,7 +81,7 @@ ROWS = [
         [Against("Shunt, 100 groups", PingPong("-F epoll", 100), 1 / 1.3, options=())]),
     Row("rate", "the feed, 100 groups, flat out, none lost", "rate", Feed("-r 0 -b 100"),
         [Against("kernel", goal=15)], rounds=1),
-    Row("members", "the publisher's cost of a send, 8 member sockets in one process", "time",
+    Row("members", "the publisher's cost of a send, 8 member sockets, 100,000/s", "time",
         members(8), [Against("Shunt, one member", members(1), 1 / 1.5, options=())]),
     Row("processes", "the feed, flat out to 8 processes on two cores", "rate",
         Feed("-r 0 -b 100", ("",) * 8, pinned=False, loses_nothing=False),

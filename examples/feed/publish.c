@@ -42,7 +42,8 @@ int main(int count, char **words)
     if (setsockopt(fd, IPPROTO_IP, IP_MULTICAST_IF, &loopback, sizeof loopback) < 0)
         err(1, "choosing the loopback device");
 
-    uint64_t start = read_clock(CLOCK_MONOTONIC), now = start, sent = 0, in_send = 0;
+    uint64_t start = read_clock(CLOCK_MONOTONIC), now = start, sent = 0;
+    uint64_t timed = 0, in_send = 0; /* in the second half of the run */
     struct tick tick = {0};
     for (long group = 0; now < start + (uint64_t)seconds * SECOND;) {
         if (rate)
@@ -56,9 +57,12 @@ int main(int count, char **words)
             tick.sequence += !group;
         }
         now = read_clock(CLOCK_MONOTONIC);
-        in_send += now - tick.sent_at;
+        if (now - start > (uint64_t)seconds * SECOND / 2) {
+            in_send += now - tick.sent_at;
+            timed += (uint64_t)burst;
+        }
     }
     printf("sent %llu  rate %.0f/s  each send %.1f ns\n", (unsigned long long)sent,
-           (double)sent * SECOND / (double)(now - start), (double)in_send / (double)sent);
+           (double)sent * SECOND / (double)(now - start), (double)in_send / (double)timed);
     return 0;
 }

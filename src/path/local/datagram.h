@@ -69,7 +69,8 @@ struct member {
 struct feed {
     struct log_writer writer;
     struct member *members;
-    bool exclusive;             /* its one member is, so the census has nothing to find */
+    bool exclusive; /* its one member is, so the census has nothing to find */
+    uint32_t member_count;
     uint32_t generation, mark;  /* of the census */
     struct address destination; /* never a wildcard */
 };

@@ -202,6 +202,7 @@ static void seat_member(struct offer *offer, struct member *member, const struct
     offer->has_joined |= answer->kind >= ANSWER_MEMBER;
     offer->feed.exclusive = answer->kind == ANSWER_EXCLUSIVE && !offer->feed.members;
     push(&offer->feed.members, member);
+    offer->feed.member_count++;
 }
 
 static bool on_answers(struct meeting *meeting, const void *data, size_t size, int fd)

@@ -7,7 +7,8 @@
 /* A member that is behind is waited for, but only with time that logs have saved this thread: so it
  * gets no burst of kernel datagrams to fall further behind with, and the sender is never slower
  * than on the kernel. */
-#define SAVED_BY_A_RECORD 512
+#define SAVED_BY_A_RECORD 1024
+#define SAVED_BY_A_MEMBER 256
 #define SAVED_MOST (128 * MICROSECOND)
 #define ROOM_POLL_PERIOD MICROSECOND
 
@@ -162,7 +163,7 @@ static ALWAYS_INLINE bool append(struct outlet *outlet, int fd, struct iov_curso
     outlet->last_sent = time_can_wait ? datagram_now() : now;
     outlet->kernel_sends = sends;
     outlet->flags = 0;
-    saved += SAVED_BY_A_RECORD;
+    saved += SAVED_BY_A_RECORD + SAVED_BY_A_MEMBER * (uint64_t)feed->member_count;
     if (!feed->exclusive)
         census_use();
     return true;
