@@ -266,9 +266,11 @@ TEST_EACH(kill, scenes)
     if (on_wire)
         return;
     WAIT_UNTIL(count_files("/proc/self/task/*/fd/*") == descriptors);
-    /* The library keeps one page of its own for as long as the process lives. */
-    WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") <=
-               segments + min_u64(count_lines("/proc/self/maps", "shunt-life"), 1));
+    /* The library keeps two pages for as long as the process lives: its life page, and the audit
+     * that it shares with its children. */
+    WAIT_UNTIL(count_lines("/proc/self/maps", "s 0") <= segments + 2);
+    WAIT_UNTIL(count_lines("/proc/self/maps", "memfd:shunt") <=
+               min_u64(count_lines("/proc/self/maps", "shunt-life"), 1));
     WAIT_UNTIL(count_lines("/proc/net/unix", "@") == names);
     CHECK_EQ(count_lines("/proc/sysvipc/shm", ""), 1);
     CHECK_EQ(count_files("/dev/shm/*") + count_files("/run/*") + count_files("/var/tmp/*"), 0);
