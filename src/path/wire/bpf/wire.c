@@ -347,6 +347,12 @@ int on_ingress(struct __sk_buff *skb)
     struct wire_name name = flow->name;
     struct wire_slot *slot = slot_named(name, packet.protocol);
     int device = device_of(ifindex);
+    /* BIG TCP merges more than a record holds, so the kernel has to have the connection back. */
+    if (slot && packet.protocol == IPPROTO_TCP && skb->len > ETH_HLEN + 0xffff &&
+        slot->state & WIRE_OPEN) {
+        __sync_fetch_and_add(&shared.generation, 1);
+        return TCX_DROP;
+    }
     if (!slot || device < 0 || packet.size < IPV4_HEAD || packet.size > skb->len)
         return TCX_NEXT;
     uint64_t state = count(slot, name.slot);
