@@ -211,6 +211,11 @@ static void closed(struct file *file, int fd, bool open)
     struct sock *sock = sock_of(file);
 
     if (file->descriptors) {
+        struct watcher *watcher = sock->stats.generation == stats.generation ? sock->watcher : NULL;
+
+        /* A removal that was put off must reach the real set while the number still names it. */
+        if (watcher && watcher->fd == fd && !watcher->registered && open)
+            watcher->evict(watcher);
         if (sock->stats.fd == fd)
             sock->stats.fd = table_descriptor_of(file);
         return;

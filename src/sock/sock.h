@@ -25,7 +25,7 @@ struct watcher {
     void (*after_change)(struct watcher *watcher);
     /* The socket is pinned or closed: brings the real set up to date and clears sock->watcher. */
     void (*drop)(struct watcher *watcher);
-    /* The socket closes while the keeper holds it, which would leave it in the real set. */
+    /* Takes it out of the real set, where a close would leave it while others hold it. */
     void (*evict)(struct watcher *watcher);
     /* Inside a change: takes the socket out of the real set until the change ends. It fails
      * for a one-shot entry that may have fired unknown to us. */

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-/* A known difference: the entry of a closed descriptor does not hear another process's lanes. */
+/* As a careful program does, since the entry would outlive the descriptor. */
 static void before_close(int actor, int fd)
 {
     int end = episode.holds[actor][fd];
