@@ -27,7 +27,8 @@ demo: all
 	@scripts/demo.sh $(BUILD)
 
 bench: all
-	@scripts/install-packages.sh packages/demo.txt packages/bench.txt
+	@scripts/install-packages.sh packages/demo.txt packages/bench.txt packages/test-rdma.txt
+	lab/run --fetch
 	set -f; bench/run.py --build $(BUILD) $(ROWS)
 
 tests:
