@@ -301,6 +301,10 @@ static enum retreat_result retreat(struct sock *sock, int fd)
         /* The stream may have a hole, which must not pass for data or a clean end. */
         if (stream->flow->reason == REASON_PEER_BROKE && result == RETREAT_DONE)
             sys_disconnect(fd);
+        /* Only the flow can tell a wait of an error that we have taken from the kernel. */
+        if (result == RETREAT_DONE && stream->flow->path == &local_stream_path &&
+            stream_has_error(stream) && sock->leaving && !sock->pinned)
+            result = RETREAT_STRANDED;
     }
     if (result == RETREAT_DONE && stream->flow)
         close_flow(sock);
