@@ -255,6 +255,10 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
                !(!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io))) {
         *status = IO_POLL;
         step = STEP_BUSY;
+    } else if (io->may_sleep && load_relaxed(&self.deferred)) {
+        /* Its handler would run just before the real call, and so not interrupt it. */
+        *status = IO_WAIT;
+        step = STEP_BUSY;
     } else if (!span_bytes(&view)) {
         step = read_as_asked(sock, io);
     }

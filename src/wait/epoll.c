@@ -86,7 +86,7 @@ static bool is_closed(const struct round *round)
 }
 
 /* Returns with the lock held. If the set was closed meanwhile, the result is the kernel's own. */
-static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout)
+static ALWAYS_INLINE long sleep_on(struct round *round, struct spin *spin, uint64_t timeout)
 {
     const struct epoll_call *call = round->call;
     struct set *set = round->set;
@@ -106,7 +106,9 @@ static ALWAYS_INLINE long sleep_on(struct round *round, uint64_t timeout)
     sync_lacking(set);
     set->sleepers++;
     set_unlock(set);
-    if (sleep_plan_needs_poll(&plan)) {
+    if (poll_is_interrupted(spin, call->mask)) {
+        result = -EINTR;
+    } else if (sleep_plan_needs_poll(&plan)) {
         struct pollfd entry = {call->fd, POLLIN, 0};
         result = poll_kernel_and_plan(&entry, 1, &plan, timeout, call->mask);
         result = result > 0 ? kernel_wait(call, 0, 0) : result;
@@ -194,7 +196,7 @@ static ALWAYS_INLINE long sleep_out(struct round *round, struct spin *spin, uint
 
     do {
         uint64_t left = clock_left(timeout, spin->now - start);
-        long result = sleep_on(round, left);
+        long result = sleep_on(round, spin, left);
         if (accounts)
             spin_slept(spin, round->count);
         if (result || round->count || !left || is_closed(round))

@@ -134,7 +134,7 @@ static long ask(struct poll *poll, uint64_t now)
     return result == -EINTR && poll->any_found ? 0 : result;
 }
 
-static long sleep_on(struct poll *poll, uint64_t timeout)
+static long sleep_on(struct poll *poll, struct spin *spin, uint64_t timeout)
 {
     struct sleep_plan plan = {0};
     long result = 0;
@@ -149,7 +149,9 @@ static long sleep_on(struct poll *poll, uint64_t timeout)
     if (plan.grace)
         await_grace();
     look(poll);
-    if (!poll->any_found)
+    if (!poll->any_found && poll_is_interrupted(spin, poll->mask))
+        result = -EINTR;
+    else if (!poll->any_found)
         result = poll_kernel_and_plan(poll->fds, poll->count, &plan, timeout, poll->mask);
 
     for (struct member *member = poll->members; member < poll->end; member++) {
@@ -212,9 +214,7 @@ static ALWAYS_INLINE long sleep_out(struct poll *poll, struct spin *spin, uint64
     long result;
 
     do {
-        if (poll_is_interrupted(spin, poll->mask))
-            return -EINTR;
-        result = sleep_on(poll, clock_left(timeout, spin->now - start));
+        result = sleep_on(poll, spin, clock_left(timeout, spin->now - start));
         spin->now = spin_slept(spin, result > 0 || poll->any_found);
     } while (!result && !poll->any_found && spin->now - start < timeout);
     return result;

@@ -37,6 +37,9 @@ void multicast_network(void)
           "link set v0 up\n"
           "link set v1 up\n"
           "END");
+    /* A kernel worker adds these later, and until then datagrams leave by the link. */
+    shell("until [ $(ip -6 route show table local type local dev v0 | wc -l) -ge 2 ]; do "
+          "sleep 0.01; done");
 }
 
 void membership(int fd, int option, const char *group, const char *source, const char *device)
