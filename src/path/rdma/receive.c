@@ -45,7 +45,9 @@ void rdma_collect(struct rdma_stream *stream)
     enum reason reason = REASON_NONE;
 
     lock_take(&in->lock);
-    for (int count = COLLECT_BATCH; count == COLLECT_BATCH && !in->failed;) {
+    /* All that had come by now, and no more: a peer that ignores its credits must not hold us. */
+    for (int count = COLLECT_BATCH, left = (int)stream->queue.depth;
+         count == COLLECT_BATCH && left > 0 && !in->failed; left -= count) {
         count = ibv_poll_cq(stream->queue.received, COLLECT_BATCH, messages);
         if (likely(!count))
             break;
