@@ -29,22 +29,22 @@ static long wait_spinning(int fd)
 }
 
 /* A spinning thread shows that it is inside its call by the CPU time that it has used. */
-static bool is_waiting(const struct call *call)
+static bool is_waiting(const struct call *call, bool spin)
 {
     clockid_t clock;
     struct timespec used;
     CHECK_EQ(pthread_getcpuclockid(call->thread, &clock), 0);
     OK(clock_gettime(clock, &used));
-    return is_asleep(call->tid) || clock_from_timespec(used) > 3 * MILLISECOND;
+    return is_asleep(call->tid) || (spin && clock_from_timespec(used) > 3 * MILLISECOND);
 }
 
 static void start_waiting(struct call *call, long (*wait)(int fd), int fd, bool spin)
 {
     inner_wait = wait;
     call_start(call, spin ? wait_spinning : wait, fd);
-    WAIT_UNTIL(is_waiting(call));
+    WAIT_UNTIL(is_waiting(call, spin));
     sleep_ms(2);
-    WAIT_UNTIL(is_waiting(call));
+    WAIT_UNTIL(is_waiting(call, spin));
 }
 
 static void interrupt(const struct interruption *row, bool spin)

@@ -312,10 +312,10 @@ static int receiver_of(int sender, const struct endpoint *to, const int *fds, in
     if (ask)
         OK(sendto(sender, "", 0, MSG_MORE, &to->any, to->size));
     send_numbered(sender, to, 0, 1);
-    for (int i = 0; i < count; i++)
-        if (recv(fds[i], &byte, 1, MSG_DONTWAIT) == 1)
-            return i;
-    FAIL("nobody got it");
+    /* Before Linux 6.5 a busy host may deliver it after the send has returned. */
+    int at = 0;
+    WAIT_UNTIL(recv(fds[at = (at + 1) % count], &byte, 1, MSG_DONTWAIT) == 1);
+    return at;
 }
 
 TEST(unicast_reuseport_follows_the_kernels_choice)
