@@ -112,6 +112,8 @@ struct datagram_path {
     void (*reclaim)(struct datagram_flow *flow);
     /* Optional. The program has received a datagram through the kernel, while `listens`. */
     void (*heard)(struct datagram_flow *flow, const struct datagram_route *route, uint64_t stamp);
+    /* Optional. When the sender of what peek gave last used the kernel, or 0 if that was heard. */
+    uint64_t (*unheard)(struct datagram_flow *flow);
     /* A count that changes when a datagram arrives, for edge-triggered waits. */
     uint64_t (*arrivals)(struct datagram_flow *flow);
     /* As in struct sock_ops. */

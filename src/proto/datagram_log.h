@@ -42,6 +42,12 @@ struct log_header {
     uint64_t stamp; /* CLOCK_REALTIME, as the kernel stamps its own */
 };
 
+/* The line before the first record. */
+struct log_preface {
+    uint32_t intent;
+    uint64_t kernel_sent_at; /* no later than the stamp of the last datagram that took the kernel */
+};
+
 /* One word, so that two processes which share a socket can take turns by CAS. */
 union log_cursor {
     struct {
@@ -62,7 +68,7 @@ static inline uint32_t log_charge(uint32_t size)
     return size + 768;
 }
 
-/* Where records begin, a line after the intent word. Busy logs advance in step, and would otherwise
+/* Where records begin, a line after the preface. Busy logs advance in step, and would otherwise
  * fight for cache sets. */
 static inline uint32_t log_start(uint32_t colour)
 {
@@ -115,10 +121,15 @@ static inline bool log_start_is_valid(uint32_t start)
     return start >= CACHE_LINE && start < LOG_SIZE / 8 && start % CACHE_LINE == 0;
 }
 
+static inline struct log_preface *log_preface(const char *log, uint32_t start)
+{
+    return (struct log_preface *)(log + start - CACHE_LINE);
+}
+
 /* Read it before the header. */
 static inline bool log_has_intent(const char *log, uint32_t start)
 {
-    return load_acquire((const uint32_t *)(log + start - CACHE_LINE));
+    return load_acquire(&log_preface(log, start)->intent);
 }
 
 struct log_writer {
@@ -166,7 +177,7 @@ static inline char *log_reserve(const struct log_writer *writer, uint32_t size)
 
 static inline void log_intend(struct log_writer *writer, bool on)
 {
-    uint32_t *intent = (uint32_t *)(writer->log + writer->start - CACHE_LINE);
+    uint32_t *intent = &log_preface(writer->log, writer->start)->intent;
 
     if (on) {
         exchange(intent, true);

@@ -26,6 +26,8 @@ struct datagram_details {
     int32_t kernel_older; /* bytes in the real socket that are older than all on the paths */
     uint32_t kernel_run;  /* of peeks that found it older */
     uint32_t drops_told;  /* by the last SO_RXQ_OVFL */
+    uint32_t drops_seen;  /* the kernel's count when a datagram was last late */
+    uint64_t lost_before; /* what was sent earlier and is still unheard will not come */
     uint64_t kernel_head; /* the stamp of the real socket's first datagram, or 0 if not known */
     bool gave_up;         /* on a sender that stopped in mid-send */
     uint64_t messages, quiet_since;

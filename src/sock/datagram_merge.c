@@ -7,6 +7,9 @@
 
 #define PEEK_AHEAD 32 /* datagrams */
 
+/* The longest that the kernel is taken to need for a datagram on loopback. */
+#define LATE_MOST (100 * MILLISECOND)
+
 bool datagram_look(struct sock *sock, struct next *next)
 {
     struct datagrams *datagrams = datagrams_of(sock);
@@ -85,6 +88,46 @@ static long peek_ahead(struct sock *sock, int fd, struct next *next, long size)
     return result >= 0 || result == -EAGAIN ? 0 : result;
 }
 
+/* The kernel may deliver after the send has returned: under receive steering, or on a busy host
+ * before Linux 6.5. Returns how much longer the path's datagram should stay behind such a one. */
+static uint64_t time_to_hold(struct sock *sock, int fd, const struct next *next)
+{
+    struct datagrams *datagrams = datagrams_of(sock);
+    struct datagram_details *details = datagrams->details;
+    struct datagram_flow *flow = next->flow;
+
+    if (!flow || !next->datagram.after_kernel || datagrams->mode != DATAGRAM_MERGING ||
+        sock->receive.in_kernel || !flow->path->unheard ||
+        flow->path->unheard(flow) <= details->lost_before)
+        return 0;
+    uint32_t drops = datagram_kernel_drops(fd);
+    uint64_t now = datagram_now();
+    if (exchange(&details->drops_seen, drops) != drops) {
+        details->lost_before = now;
+        return 0;
+    }
+    return min_u64(clock_left(LATE_MOST, now - next->datagram.stamp),
+                   sock_patience(sock, clock_now()));
+}
+
+static bool has_come_late(struct sock *sock, int fd, const struct next *next)
+{
+    uint64_t hold = time_to_hold(sock, fd, next);
+    if (!hold)
+        return false;
+
+    uint64_t start = clock_now();
+    struct timespec left = clock_to_timespec(hold);
+    struct pollfd entry = {fd, POLLIN, 0};
+    long result;
+    while ((result = sys(ppoll, &entry, 1, &left)) == -EINTR)
+        continue;
+    sock_waited(sock, start);
+    if (!result)
+        datagrams_of(sock)->details->lost_before = datagram_now();
+    return result > 0;
+}
+
 /* Looks at the real socket's first datagram, and then at the paths again: the kernel may have been
  * given it after a path was given another. A peek takes the socket's error, as a receive would. */
 static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next *next, long *error)
@@ -96,12 +139,16 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     datagrams->run = RUN_LEAST << min_u64(datagrams->fruitless, RUN_DOUBLINGS);
     if (details->kernel_older > 0)
         return STEP_KERNEL;
-    if (next->flow && details->kernel_head && !kernel_is_older(next, details->kernel_head))
+    if (next->flow && !next->datagram.after_kernel && details->kernel_head &&
+        !kernel_is_older(next, details->kernel_head))
         return STEP_PATH;
     store_relaxed(&sock->kernel_due, false);
     details->kernel_head = 0;
 
-    long size = *error = peek_at_kernel(sock, fd, &heard);
+    long size = peek_at_kernel(sock, fd, &heard);
+    if (size == -EAGAIN && has_come_late(sock, fd, next))
+        size = peek_at_kernel(sock, fd, &heard);
+    *error = size;
     details->kernel_calls = self.kernel_calls;
     if (*error == -EAGAIN) {
         datagrams->fruitless += datagrams->fruitless < FRUITLESS_ENOUGH;
@@ -114,7 +161,10 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
         return STEP_DONE;
     details->kernel_head = heard.stamp;
     datagram_look(sock, next);
-    if (next->flow && !kernel_is_older(next, heard.stamp))
+    /* One that is late would be behind another sender's. */
+    if (next->flow && !kernel_is_older(next, heard.stamp) &&
+        (address_compare(&heard.route.source, &next->datagram.route->source) == 0 ||
+         !time_to_hold(sock, fd, next)))
         return STEP_PATH;
     if (++details->kernel_run % PEEK_AHEAD == 0 && (*error = peek_ahead(sock, fd, next, size)))
         return STEP_DONE;

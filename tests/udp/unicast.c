@@ -1,5 +1,6 @@
 #include "udp.h"
 
+#include <grp.h>
 #include <netinet/udp.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
@@ -404,4 +405,42 @@ TEST(unicast_in_place_lasts_until_the_next_receive)
     CHECK(memcmp(iov.iov_base, &flow.taken, 4) == 0);
     pattern_check((char *)iov.iov_base + 4, flow.taken + 4, SMALL - 4);
     expect_numbered(flow.members[0], flow.taken + 1, SMALL);
+}
+
+/* Receive steering hands each packet to another core, so it arrives after its send has returned, as
+ * on a busy host before Linux 6.5. With IP_MTU_DISCOVER each new size is the kernel's to judge. */
+TEST(unicast_keeps_its_order_when_the_kernel_delivers_late)
+{
+    cpu_set_t cores;
+    int here = sched_getcpu(), other = 0;
+
+    OK(sched_getaffinity(0, sizeof cores, &cores));
+    while (other < 32 && (other == here || !CPU_ISSET(other, &cores)))
+        other++;
+    if (other == 32 || setgroups(0, NULL) != 0)
+        skip("needs root and a second core, to steer packets");
+    shell("unshare --mount sh -c 'mount -t sysfs sysfs /sys && "
+          "echo %x > /sys/class/net/lo/queues/rx-0/rps_cpus'",
+          1u << other);
+    struct flow flow = {udp_bound("127.0.0.1", 0),
+                        endpoint("127.0.0.1", PORT),
+                        {udp_bound("127.0.0.1", PORT)},
+                        1,
+                        0,
+                        0};
+    set_option(flow.sender, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+    flow_warm(&flow);
+    CPU_ZERO(&cores);
+    CPU_SET(here, &cores);
+    OK(sched_setaffinity(0, sizeof cores, &cores));
+
+    size_t size = SMALL;
+    UNTIL_FAST (flow.members[0], 100) {
+        for (int i = 0; i < 200; i++) {
+            send_numbered(flow.sender, &flow.to, 0, ++size);
+            send_numbered(flow.sender, &flow.to, 1, SMALL);
+            expect_numbered(flow.members[0], 0, size);
+            expect_numbered(flow.members[0], 1, SMALL);
+        }
+    }
 }

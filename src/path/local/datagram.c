@@ -248,6 +248,7 @@ const struct datagram_path local_datagram_path = {
     .consume = local_datagram_consume,
     .reclaim = seat_reclaim,
     .heard = seat_heard,
+    .unheard = seat_unheard,
     .arrivals = seat_arrivals,
     .arm = local_arm,
     .bells = local_bells,

@@ -104,6 +104,7 @@ struct outlet {
 
     struct local_flow *flow;
     struct offer *offer;
+    uint64_t refused_at, kernel_sent_at; /* a datagram, and one that the kernel then took */
     uint64_t retry_at;
     uint8_t failures;
     void *pool_link;
@@ -130,6 +131,7 @@ struct seat {
     uint32_t ticket;
     int slot;
     uint64_t since;           /* older datagrams prove nothing about the socket as it is now */
+    uint64_t heard_at;        /* the stamp of the last that came through the kernel */
     union log_cursor counted; /* as far as `arrivals` has looked */
     struct peer peer;
     void *pool_link;
@@ -210,6 +212,7 @@ void feed_end(struct feed *feed, bool ours);
 /* seat.c: receiving. */
 void seat_reclaim(struct datagram_flow *flow);
 void seat_heard(struct datagram_flow *flow, const struct datagram_route *route, uint64_t stamp);
+uint64_t seat_unheard(struct datagram_flow *flow);
 uint64_t seat_arrivals(struct datagram_flow *flow);
 /* Sets or clears flags in its gate. */
 void seat_mark(struct seat *seat, uint64_t flags, bool on);

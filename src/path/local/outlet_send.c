@@ -145,6 +145,9 @@ static ALWAYS_INLINE bool append(struct outlet *outlet, int fd, struct iov_curso
             return false;
     }
 
+    if (unlikely(outlet->flags))
+        store_relaxed(&log_preface(writer->log, writer->start)->kernel_sent_at,
+                      outlet->kernel_sent_at);
     iov_gather(data, payload, size);
     flags = log_describe(writer, (uint32_t)size, flags, now);
     if (!intends) {
@@ -177,13 +180,15 @@ bool local_datagram_send(struct datagram_flow *base, int fd, const struct datagr
 
     if (unlikely(!outlet || load_acquire(&outlet->state) != OUTLET_OPEN)) {
         outlet_approach(flow, fd, to, outlet);
-        return false;
-    }
-    if (likely(append(outlet, fd, &data, size)))
+    } else if (likely(append(outlet, fd, &data, size))) {
         return true;
-    outlet->turnout = SOME_AWAY;
-    if (outlet->state == OUTLET_OPEN)
-        outlet_review(outlet, fd);
+    } else {
+        outlet->turnout = SOME_AWAY;
+        if (outlet->state == OUTLET_OPEN)
+            outlet_review(outlet, fd);
+    }
+    if (outlet && load_relaxed(&outlet->state) != OUTLET_IDLE)
+        outlet->refused_at = datagram_now();
     return false;
 }
 
@@ -193,6 +198,8 @@ void outlet_sent_kernel(struct datagram_flow *base, int fd, const struct datagra
     struct outlet *outlet = outlet_find(local_flow_of(base), to);
 
     (void)fd;
+    if (outlet && result >= 0)
+        outlet->kernel_sent_at = outlet->refused_at;
     if (!outlet || load_acquire(&outlet->state) != OUTLET_OPEN)
         return;
     if (result < 0) {

@@ -288,11 +288,22 @@ void seat_heard(struct datagram_flow *base, const struct datagram_route *route, 
             (ours->ifindex && ours->ifindex != route->ifindex))
             continue;
         seat->heard = true;
+        seat->heard_at = stamp;
         if (load_relaxed(seat->gate) & GATE_UNHEARD) {
             *ours = *route;
             seat_mark(seat, GATE_UNHEARD, false);
         }
     }
+}
+
+uint64_t seat_unheard(struct datagram_flow *base)
+{
+    const struct seat *seat = local_flow_of(base)->current;
+
+    if (!seat || (load_relaxed(seat->gate) & GATE_CLOSED))
+        return 0;
+    uint64_t sent_at = load_relaxed(&log_preface(seat->log, seat->start)->kernel_sent_at);
+    return sent_at > seat->heard_at ? sent_at : 0;
 }
 
 uint64_t seat_arrivals(struct datagram_flow *base)
