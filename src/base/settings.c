@@ -68,7 +68,8 @@ static bool parse_spin(struct text value)
     static const uint64_t of_profile[] = {100 * MICROSECOND, FOREVER, 0};
     uint64_t microseconds;
 
-    if (text_is(value, "profile"))
+    settings.spin_stretches = text_is(value, "profile");
+    if (settings.spin_stretches)
         settings.spin_ns = of_profile[settings.profile];
     else if (text_is(value, "forever"))
         settings.spin_ns = FOREVER;
@@ -188,7 +189,8 @@ const struct setting setting_table[] = {
     {"keeper", "SHUNT_KEEPER", "TICKET", "", "the value that shunt run gave it",
      "How programs reach the keeper of wire and rdma. shunt run sets it.", parse_keeper},
     {"spin", "SHUNT_SPIN", "MICROSECONDS", "profile", "0 to 1000000000, forever or profile",
-     "The longest spin before a wait sleeps. The profiles give 100, forever and 0.", parse_spin},
+     "The longest spin before a wait sleeps. The profiles give 100 (rarely 400), forever and 0.",
+     parse_spin},
     {"promote-after", "SHUNT_PROMOTE_AFTER", "MESSAGES", "128", "0 to 1000000000",
      "How many messages make a socket hot. 0 promotes at once, for tests.", parse_promote_after},
     {"rules", "SHUNT_RULES", "FILE", "", "a path of under 4096 bytes",

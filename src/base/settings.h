@@ -21,6 +21,7 @@ struct settings {
     enum profile profile;
     unsigned paths;         /* a bit for each allowed enum shunt_path; 0 leaves all on the kernel */
     uint64_t spin_ns;       /* the longest spin, with the profile applied; may be FOREVER */
+    bool spin_stretches;    /* a thread may exceed that now and then: the user named no figure */
     uint32_t promote_after; /* messages; 0 means at once */
     char wire[256];         /* for interfaces_parse(); empty if there are none */
     char keeper[81];        /* a struct keeper_ticket; empty if there is no keeper */

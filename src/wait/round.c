@@ -3,7 +3,7 @@
 #include "base/sys.h"
 
 /* A watch that makes one in every few reports is polled, which saves its bell's cache misses. */
-#define BUSY_GAP 4
+#define BUSY_GAP 16
 #define BUSY_STREAK 16
 #define IDLE_GAP 64
 

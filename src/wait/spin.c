@@ -56,7 +56,8 @@ static uint64_t budget(const struct spin *spin, uint64_t now)
     if (process.cpu_limited ||
         (!spin_account.credit && (spin_account.slept_long || now < spin_account.probe_at)))
         return 0;
-    return longest(spin);
+    /* A busy peer is held up now and then, and a sleep would send its next burst the slow way. */
+    return max_u64(longest(spin), settings.spin_stretches ? spin_account.credit / 2 : 0);
 }
 
 static bool begin(struct spin *spin, uint64_t now, uint64_t length)
@@ -130,8 +131,11 @@ void spin_end(struct spin *spin, bool hit)
         else if (unlikely(spin_account.crowding) &&
                  (spin->yielded || spin_account.crowding < SPIN_CROWDED))
             spin_account.crowding--;
-        spin_account.credit = min_u64(spin_account.credit + SLEEP_SAVED + spin->scan,
-                                      BUDGETS_SAVED_UP * longest(spin));
+        if (unlikely(spent > longest(spin)) && !spin->yielded)
+            spin_account.credit -= min_u64(spin_account.credit, spent - longest(spin));
+        else
+            spin_account.credit = min_u64(spin_account.credit + SLEEP_SAVED + spin->scan,
+                                          BUDGETS_SAVED_UP * longest(spin));
         if (spin_account.credit > settings.spin_ns)
             spin_account.pause = 0;
         return;

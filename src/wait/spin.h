@@ -1,6 +1,7 @@
 /* When a thread spins, and for how long. Each thread keeps its own account: a spin that ends with
  * data earns the sleep that it saved, one that does not costs its length, and a thread with nothing
- * left only probes now and then. So it does not spin for a peer that is idle.
+ * left only probes now and then. So it does not spin for a peer that is idle. Savings can also buy
+ * a spin longer than the budget.
  *
  * A peer that shares the thread's core answers only once the spin has ended. The thread then yields
  * at each turn instead, which is cheaper than a sleep; and as both stay runnable, the scheduler
