@@ -29,7 +29,8 @@ struct datagram_details {
     uint32_t drops_seen;  /* the kernel's count when a datagram was last late */
     uint64_t lost_before; /* what was sent earlier and is still unheard will not come */
     uint64_t kernel_head; /* the stamp of the real socket's first datagram, or 0 if not known */
-    bool gave_up;         /* on a sender that stopped in mid-send */
+    const struct thread *kernel_reader; /* the last to take one from it */
+    bool gave_up;                       /* on a sender that stopped in mid-send */
     uint64_t messages, quiet_since;
     void *pool_link;
 };

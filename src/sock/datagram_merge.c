@@ -128,6 +128,15 @@ static bool has_come_late(struct sock *sock, int fd, const struct next *next)
     return result > 0;
 }
 
+/* Whether the real socket had a datagram before the paths were found empty, which spares the peek.
+ * With a second reader, the one that the wait heard of may be gone. */
+static bool kernel_came_first(struct sock *sock, const struct next *next)
+{
+    return exchange(&sock->told, NULL) == self.record && !next->flow && !next->coming &&
+           !sock->leaving && !sock->receive.in_kernel &&
+           datagrams_of(sock)->details->kernel_reader == self.record;
+}
+
 /* Looks at the real socket's first datagram, and then at the paths again: the kernel may have been
  * given it after a path was given another. A peek takes the socket's error, as a receive would. */
 static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next *next, long *error)
@@ -137,7 +146,7 @@ static NOINLINE enum step consult_kernel(struct sock *sock, int fd, struct next 
     struct overheard heard;
 
     datagrams->run = RUN_LEAST << min_u64(datagrams->fruitless, RUN_DOUBLINGS);
-    if (details->kernel_older > 0)
+    if (details->kernel_older > 0 || kernel_came_first(sock, next))
         return STEP_KERNEL;
     if (next->flow && !next->datagram.after_kernel && details->kernel_head &&
         !kernel_is_older(next, details->kernel_head))

@@ -54,6 +54,8 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
     if (io->result < 0 || (io->flags & MSG_PEEK) || !datagrams->details)
         return;
     datagrams->details->socket.kernel_reads++;
+    datagrams->details->kernel_reader = self.record;
+    store_relaxed(&sock->told, NULL);
     datagrams->details->kernel_head = 0;
     if (io->message->msg_flags & MSG_TRUNC || io->result >= datagrams->details->kernel_older)
         datagrams->details->kernel_older = 0;

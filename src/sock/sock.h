@@ -57,6 +57,7 @@ struct sock {
     bool own_output; /* that path carries its sends, so the kernel's POLLOUT means nothing */
     bool frozen;     /* see stream_path.seize; also set while that runs */
     const struct thread *poller; /* the last to poll it for input, where it could be frozen */
+    const struct thread *told;   /* has heard from the kernel of input, and none was taken since */
     bool sdp;                    /* made as AF_INET_SDP, so its addresses may have that family */
     struct shortfall shortfall;
 
@@ -186,6 +187,13 @@ void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason);
 
 /* Inside a change: it has no flow left. */
 void sock_cool(struct sock *sock, enum reason reason);
+
+/* A wait has heard from the kernel about the real socket. */
+static inline void sock_hear_kernel(struct sock *sock, bool readable)
+{
+    store_relaxed(&sock->kernel_due, true);
+    store_relaxed(&sock->told, readable ? self.record : NULL);
+}
 
 /* Under the receiving lock. Look at the socket again between arming it and sleeping. */
 void sock_arm(struct sock *sock, struct sleep_plan *plan);

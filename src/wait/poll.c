@@ -110,6 +110,8 @@ static long merge(struct poll *poll, long from_kernel)
 {
     for (struct member *member = poll->members; member < poll->end; member++) {
         struct pollfd *entry = &poll->fds[member->index];
+        if (unlikely(entry->revents & POLLIN))
+            sock_hear_kernel(member->sock, true);
         from_kernel += member->found && !entry->revents;
         entry->revents |= (short)member->found;
     }

@@ -149,7 +149,7 @@ bool round_take_events(struct round *round, long count, uint32_t asked_in)
             continue;
         }
 
-        store_relaxed(&watch->sock->kernel_due, true);
+        sock_hear_kernel(watch->sock, event.events & EPOLLIN);
         uint32_t wanted = watch_is_active(watch) || round_has(round, watch)
                               ? watch->wanted.events | EPOLLERR | EPOLLHUP
                               : 0;
