@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 
 #include "base/sys.h"
+#include "path/path.h"
 
 #define POSITION_TRIES 100
 
@@ -23,6 +24,17 @@ static inline bool tcp_info_of(int fd, struct tcp_info *info)
 {
     *info = (struct tcp_info){0};
     return sys_get_option(fd, IPPROTO_TCP, TCP_INFO, info, sizeof *info);
+}
+
+/* The one-shot error that a failed send has consumed, or 0. It is EPIPE if a reset followed the
+ * peer's FIN, but a send fails the same way after a shutdown. */
+static inline int kernel_error_taken(int fd, long result)
+{
+    struct tcp_info info;
+
+    if (result == -EPIPE)
+        return tcp_info_of(fd, &info) && info.tcpi_state == STATE_CLOSE ? EPIPE : 0;
+    return is_socket_error(result) ? (int)-result : 0;
 }
 
 /* How many bytes have been given to the kernel, by anyone; but each segment that a firewall or a

@@ -5,6 +5,8 @@
  * the sending and the receiving side each have a lock, and a call marked "both" has both. */
 #pragma once
 
+#include <errno.h>
+
 #include "base/address.h"
 #include "base/clock.h"
 #include "base/iov.h"
@@ -98,6 +100,13 @@ struct flow {
     void *owner;
     void (*notify)(void *owner); /* asks for a tick; safe on any thread, and after close */
 };
+
+/* Whether -errno from a call on the real socket was its one-shot error. */
+static inline bool is_socket_error(long result)
+{
+    return result == -ECONNRESET || result == -ETIMEDOUT || result == -ECONNABORTED ||
+           result == -EHOSTUNREACH || result == -ENETUNREACH;
+}
 
 struct stream_ends {
     struct address local, peer;

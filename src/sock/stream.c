@@ -303,7 +303,7 @@ static enum retreat_result retreat(struct sock *sock, int fd)
             sys_disconnect(fd);
         /* Only the flow can tell a wait of an error that we have taken from the kernel. */
         if (result == RETREAT_DONE && stream->flow->path == &local_stream_path &&
-            stream_has_error(stream) && sock->leaving && !sock->pinned)
+            stream_error(stream) && sock->leaving && !sock->pinned)
             result = RETREAT_STRANDED;
     }
     if (result == RETREAT_DONE && stream->flow)

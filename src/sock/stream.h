@@ -59,20 +59,14 @@ static ALWAYS_INLINE void stream_count(struct sock *sock, const struct io *io)
         stream_note_opening(stream_of(sock), io);
 }
 
-static inline bool stream_has_error(const struct stream *stream)
+/* The one-shot error that we have taken from the kernel and owe the program, or 0. */
+static inline int stream_error(const struct stream *stream)
 {
-    return stream->error || (stream->flow && stream->flow->error);
+    return stream->error ?: stream->flow ? stream->flow->error : 0;
 }
 
 /* Under either lock: returns and clears the saved one-shot error. */
 int stream_take_error(struct stream *stream, int fd);
-
-/* Whether -errno from a call on the real socket was its one-shot error. */
-static inline bool is_socket_error(long result)
-{
-    return result == -ECONNRESET || result == -ETIMEDOUT || result == -ECONNABORTED ||
-           result == -EHOSTUNREACH || result == -ENETUNREACH;
-}
 
 /* Under the sending lock: sends what MSG_MORE or TCP_CORK held back. */
 void stream_push(struct sock *sock, int fd);
@@ -126,7 +120,7 @@ static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
         return false;
     sock_lock(sock, sending);
     bool cold =
-        !sock->promoted && table_get(io->fd) == &sock->file && !stream_has_error(stream_of(sock));
+        !sock->promoted && table_get(io->fd) == &sock->file && !stream_error(stream_of(sock));
     if (cold)
         open = sock_call_kernel(sock, io, &io->result);
     if (cold && open) {

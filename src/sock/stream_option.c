@@ -138,7 +138,7 @@ long stream_get_option(struct sock *sock, int fd, int level, int name, void *val
     if (sock->stats.tcp.rtt_ns && !result && level == IPPROTO_TCP && name == TCP_INFO)
         add_earlier_totals(&sock->stats.tcp, value, *size);
     bool *shadow = shadow_of(stream, level, name);
-    if (!result && (shadow || (is_error && stream_has_error(stream)))) {
+    if (!result && (shadow || (is_error && stream_error(stream)))) {
         int ours = shadow ? *shadow : stream_take_error(stream, fd);
         memcpy(value, &ours, min_u64(*size, sizeof ours));
     }

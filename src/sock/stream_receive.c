@@ -48,7 +48,9 @@ static enum step finish_at_end(struct sock *sock, struct io *io, long result)
         stream_push(sock, io->fd);
         sock_unlock(sock, true);
     }
-    return finish(io, stream_has_error(stream) ? -stream_take_error(stream, io->fd) : result);
+    /* EPIPE came after the end of the stream, and is not for a reader. */
+    int error = stream_error(stream);
+    return finish(io, error && error != EPIPE ? -stream_take_error(stream, io->fd) : result);
 }
 
 static enum step after_kernel_read(struct sock *sock, struct io *io, long result)

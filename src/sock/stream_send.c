@@ -1,9 +1,8 @@
 #include <fcntl.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 
 #include "base/settings.h"
-#include "base/sys.h"
+#include "path/kernel.h"
 #include "sock/stream.h"
 
 #define RUN_STEP 1024
@@ -53,7 +52,10 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
         *status = sock_may_block(sock, io) ? IO_POLL : io_finish(io, -EAGAIN);
         return true;
     }
-    if (unlikely(stream_has_error(stream))) {
+    /* The kernel gives EPIPE again, and with it the signal. */
+    if (unlikely(stream_error(stream) == EPIPE) && !io->done && !sock->frozen)
+        stream_take_error(stream, io->fd);
+    if (unlikely(stream_error(stream))) {
         result = io->done ? 0 : -stream_take_error(stream, io->fd);
     } else if (unlikely(sock->frozen)) {
         result = 0; /* only an empty send gets here */
@@ -75,8 +77,8 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
             return false;
         }
         /* The kernel would have kept it for the next call. */
-        if (io->done && is_socket_error(result))
-            stream->error = (int)-result;
+        if (io->done && result < 0)
+            stream->error = stream->error ?: kernel_error_taken(io->fd, result);
     }
     if (on_path && sock->send.started)
         stream->flow->path->sent_kernel(stream->flow, result > 0 ? (size_t)result : 0);
@@ -92,7 +94,7 @@ static bool needs_kernel(struct sock *sock, const struct io *io)
     return !io->size || io->transfer || (io->flags & ~(STREAM_PLAIN_FLAGS | MSG_MORE)) ||
            io->message->msg_controllen || (sock->send.in_kernel && !sock->own_output) ||
            stream->kernel_holds_more || load_relaxed(&stream->firewall_due) ||
-           stream_has_error(stream) || sock_is_shared(sock);
+           stream_error(stream) || sock_is_shared(sock);
 }
 
 static enum send_result send_by_path(struct sock *sock, struct io *io)

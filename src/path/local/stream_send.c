@@ -123,10 +123,10 @@ static NOINLINE void write_back(struct local_stream *stream, int fd)
     if (result == -EAGAIN)
         result = send_unread_by_force(stream, fd);
     /* Had they been in its socket, its death would have reset the connection. */
-    if (result == -ECONNRESET || (result > 0 && killed && state == STATE_CLOSE_WAIT))
-        stream->flow.error = ECONNRESET;
-    else if (result == -ETIMEDOUT || result == -ECONNABORTED)
-        stream->flow.error = (int)-result;
+    int error = result > 0 && killed && state == STATE_CLOSE_WAIT ? ECONNRESET
+                                                                  : kernel_error_taken(fd, result);
+    if (error)
+        stream->flow.error = error;
     out->refused = result == -EAGAIN;
     if (result < 0 && !out->refused)
         freeze(stream, result == -EPROTO ? REASON_PEER_BROKE : REASON_SHUTDOWN);
