@@ -120,7 +120,9 @@ HOOK int getsockopt(int fd, int level, int name, void *restrict value, socklen_t
 
     /* Reading an option of a cold socket does not make this process a user of it. */
     struct sock *sock = sock_find(fd);
-    if (sock && (sock->hot || sock->file.epoch == stats.generation) && (sock = sock_use(fd)))
+    bool shadowed = sock && sock->file.share && sock->file.share->shadow.on && level == IPPROTO_TCP;
+    if (sock && (sock->hot || shadowed || sock->file.epoch == stats.generation) &&
+        (sock = sock_use(fd)))
         return (int)sys_to_libc(sock->ops->get_option(sock, fd, level, name, value, size));
     return real(getsockopt)(fd, level, name, value, size);
 }

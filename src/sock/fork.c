@@ -55,6 +55,36 @@ void share_leave(struct file *file)
     }
 }
 
+void share_own(struct file *file)
+{
+    if (file->share) {
+        file->share->wake_tid = stats.wake_tid;
+        store_fenced(&file->share->pid, process.pid);
+    }
+}
+
+void share_disown(struct file *file)
+{
+    if (file->share)
+        compare_swap(&file->share->pid, process.pid, 0);
+}
+
+/* The owner notices within a sweep even if we may not signal it. If it is stopped we go on, and it
+ * finds the second user before it sends again. */
+void share_await_owner(const struct share *share)
+{
+    int pid = share ? load_acquire(&share->pid) : 0;
+    if (!pid || pid == process.pid || process.sandboxed)
+        return;
+
+    uint64_t deadline = clock_now() + RETREAT_WAIT;
+    bool alive = sys(tgkill, pid, share->wake_tid, RENDEZVOUS_SIGNAL) != -ESRCH;
+    while (alive && load_acquire(&share->pid) == pid && clock_now() < deadline) {
+        sys_sleep(50 * MICROSECOND);
+        alive = sys(tgkill, pid, share->wake_tid, 0) != -ESRCH;
+    }
+}
+
 static size_t count_unshared(void)
 {
     size_t count = 0;

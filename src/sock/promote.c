@@ -35,25 +35,11 @@ void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason)
     sock->stats.reason = reason;
 }
 
-void sock_own(struct sock *sock)
-{
-    if (sock->file.share) {
-        sock->file.share->wake_tid = stats.wake_tid;
-        store_fenced(&sock->file.share->pid, process.pid);
-    }
-}
-
-static void disown(struct sock *sock)
-{
-    if (sock->file.share)
-        compare_swap(&sock->file.share->pid, process.pid, 0);
-}
-
 static void strand(struct sock *sock)
 {
     if (load_acquire(&sock->file.share->pid) == process.pid)
         sock->file.share->stranded = sock->stats.kind == STATS_TCP;
-    disown(sock);
+    share_disown(&sock->file);
 }
 
 static uint32_t next_threshold(struct sock *sock, enum reason reason)
@@ -84,7 +70,7 @@ void sock_cool(struct sock *sock, enum reason reason)
     sock->leaving = REASON_NONE;
     sock->heat = 0;
     sock->threshold = next_threshold(sock, reason);
-    disown(sock);
+    share_disown(&sock->file);
 }
 
 static void drop_watcher_if_pinned(struct sock *sock)
@@ -186,7 +172,7 @@ static void look_for_path(struct sock *sock, int fd)
         sock_change_begin(sock);
         /* Name ourselves before looking for other users. sock_touch() does the reverse. */
         if (!obstacle(sock))
-            sock_own(sock);
+            share_own(&sock->file);
         enum reason reason = obstacle(sock);
         if (!reason)
             reason = service_is_running() ? sock->ops->promote(sock, fd) : REASON_RESOURCES;

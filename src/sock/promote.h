@@ -4,16 +4,10 @@
 #include "proc/service.h"
 #include "sock/sock.h"
 
-/* Longer than a sweep. Only a peer that is stopped takes this long. */
-#define RETREAT_WAIT (2 * SECOND)
-
 /* Under table_lock. */
 extern struct pool sock_pool;
 
 extern const struct service_client sock_service;
-
-/* Under table_lock: tells the processes that share the socket whom to ask for a retreat. */
-void sock_own(struct sock *sock);
 
 /* Under table_lock, on a hot socket: one step of a retreat. */
 enum retreat_result sock_step_back(struct sock *sock, int fd, enum reason reason);

@@ -1,11 +1,11 @@
 /* A socket's life: its making, its use after a fork, its handing over and its close. */
 #include "sock/sock.h"
 
-#include <signal.h>
 #include <unistd.h>
 
 #include "proc/process.h"
 #include "sock/promote.h"
+#include "sock/stream.h"
 
 #define LENT_CLOSE_WAIT (200 * MILLISECOND)
 
@@ -96,22 +96,6 @@ static void adopt(struct sock *sock)
     sock_change_end(sock);
 }
 
-/* The owner notices within a sweep even if we may not signal it. If it is stopped we go on, and it
- * finds the second user before it sends again. */
-static void await_owner(const struct share *share)
-{
-    int pid = load_acquire(&share->pid);
-    if (!pid || pid == process.pid || process.sandboxed)
-        return;
-
-    uint64_t deadline = clock_now() + RETREAT_WAIT;
-    bool alive = sys(tgkill, pid, share->wake_tid, RENDEZVOUS_SIGNAL) != -ESRCH;
-    while (alive && load_acquire(&share->pid) == pid && clock_now() < deadline) {
-        sys_sleep(50 * MICROSECOND);
-        alive = sys(tgkill, pid, share->wake_tid, 0) != -ESRCH;
-    }
-}
-
 static void abandon(struct sock *sock, int fd, bool surely)
 {
     lock_take(&table_lock);
@@ -139,11 +123,12 @@ NOINLINE void sock_touch(struct sock *sock, int fd)
         return;
 
     /* Count ourselves before looking for an owner. look_for_path() does the reverse. */
-    if (share)
-        await_owner(share);
+    share_await_owner(share);
     sock_retreat(sock, fd, REASON_SHARED);
     if (sock->serial != serial)
         return;
+    if (share && share->shadow.on && !sock->hot && !process.sandboxed)
+        shadow_put_back(&share->shadow, fd);
     if (share && share->stranded && !sock->hot)
         abandon(sock, fd, false);
     store_release(&sock->file.epoch, stats.generation);
@@ -154,7 +139,9 @@ static bool before_fork(struct file *file)
     struct sock *sock = sock_of(file);
 
     if (sock->hot && !sock->leaving)
-        sock_own(sock);
+        share_own(file);
+    if (sock->ops == &stream_ops)
+        stream_share_shadow(sock);
     return sock->hot || sock->send.in_kernel || sock->receive.in_kernel;
 }
 

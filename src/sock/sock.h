@@ -30,6 +30,7 @@ struct watcher {
     /* Inside a change: takes the socket out of the real set until the change ends. It fails
      * for a one-shot entry that may have fired unknown to us. */
     bool (*hide)(struct watcher *watcher);
+    const struct file *set;
     int fd;          /* the number that it was registered by */
     bool registered; /* and not removed since */
     /* Only the kernel knows whether its one-shot entry has fired, so only it can report input. */
@@ -158,7 +159,7 @@ static ALWAYS_INLINE struct sock *sock_use(int fd)
 
 static inline bool sock_is_shared(const struct sock *sock)
 {
-    return sock->file.share && load_acquire(&sock->file.share->users) > 1;
+    return file_is_shared(&sock->file);
 }
 
 static ALWAYS_INLINE void sock_lock(struct sock *sock, bool sending)

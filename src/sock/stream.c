@@ -170,7 +170,7 @@ static void attach(struct sock *sock, int fd, uint64_t now)
 
     stream->firewall_at = now;
     stream->firewall_due = false;
-    stream_shadow_options(stream, fd);
+    stream_shadow_options(sock, fd);
     sock_set_path(sock, stream->flow->path->id, REASON_NONE);
     stream_start(sock, fd, true);
     if (sock->sleepers)
@@ -297,7 +297,7 @@ static enum retreat_result retreat(struct sock *sock, int fd)
         fd = checked(stream, fd);
         stream->quick = sock->send.started = false;
         result = stream->flow->path->retreat(stream->flow, fd);
-        stream_restore_options(stream, fd);
+        stream_restore_options(sock, fd);
         /* The stream may have a hole, which must not pass for data or a clean end. */
         if (stream->flow->reason == REASON_PEER_BROKE && result == RETREAT_DONE)
             sys_disconnect(fd);
@@ -333,7 +333,7 @@ static void inherit(struct sock *sock)
 {
     struct stream *stream = stream_of(sock);
 
-    stream->quick = stream->shadowed = sock->send.started = false;
+    stream->quick = stream->shadow.on = sock->send.started = false;
     if (!stream->flow)
         return;
     stream->flow->written_back = stream->written_back = 0;

@@ -21,9 +21,7 @@ struct stream {
     bool send_stopped;
     bool abandoned; /* we reset it for the sake of other programs, and read on ourselves */
 
-    /* While it is promoted the real socket has TCP_NODELAY and no TCP_CORK, or bytes that take the
-     * kernel would wait 40 ms for an acknowledgement that no reply on the lane carries. */
-    bool shadowed, nodelay, cork;
+    struct shadow shadow;
     bool kernel_holds_more; /* its last kernel send had MSG_MORE */
 
     /* Sends in a row that have taken the kernel: see follow_kernel_run(). */
@@ -84,8 +82,14 @@ long stream_get_option(struct sock *sock, int fd, int level, int name, void *val
 bool stream_needs_kernel(int fd);
 
 /* Inside a change. */
-void stream_shadow_options(struct stream *stream, int fd);
-void stream_restore_options(struct stream *stream, int fd);
+void stream_shadow_options(struct sock *sock, int fd);
+void stream_restore_options(struct sock *sock, int fd);
+
+/* Lets the processes that share the socket know of its shadow. */
+void stream_share_shadow(struct sock *sock);
+
+/* Gives the real socket the program's values again. */
+void shadow_put_back(struct shadow *shadow, int fd);
 
 /* Flags that change nothing on a path. */
 #define STREAM_PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CONFIRM | MSG_DONTROUTE)

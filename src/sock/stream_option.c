@@ -37,30 +37,52 @@ static bool is_kernel_option(int level, int name)
     return level == SOL_SOCKET && (name == SO_ATTACH_FILTER || name == SO_ATTACH_BPF);
 }
 
-void stream_shadow_options(struct stream *stream, int fd)
+void stream_share_shadow(struct sock *sock)
 {
-    stream->nodelay = sys_option(fd, IPPROTO_TCP, TCP_NODELAY);
-    stream->cork = sys_option(fd, IPPROTO_TCP, TCP_CORK);
-    stream->shadowed = true;
-    if (stream->cork)
+    if (sock->file.share && stream_of(sock)->shadow.on)
+        sock->file.share->shadow = stream_of(sock)->shadow;
+}
+
+void stream_shadow_options(struct sock *sock, int fd)
+{
+    struct shadow *shadow = &stream_of(sock)->shadow;
+
+    *shadow = (struct shadow){true, sys_option(fd, IPPROTO_TCP, TCP_NODELAY),
+                              sys_option(fd, IPPROTO_TCP, TCP_CORK)};
+    stream_share_shadow(sock);
+    if (shadow->cork)
         sys_set_option(fd, IPPROTO_TCP, TCP_CORK, 0);
     sys_set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
 }
 
-void stream_restore_options(struct stream *stream, int fd)
+void shadow_put_back(struct shadow *shadow, int fd)
 {
-    if (stream->shadowed && !stream->nodelay)
+    if (!shadow->nodelay)
         sys_set_option(fd, IPPROTO_TCP, TCP_NODELAY, 0);
-    if (stream->shadowed && stream->cork)
+    if (shadow->cork)
         sys_set_option(fd, IPPROTO_TCP, TCP_CORK, 1);
-    stream->shadowed = stream->kernel_holds_more = false;
+    shadow->on = false;
+}
+
+void stream_restore_options(struct sock *sock, int fd)
+{
+    struct stream *stream = stream_of(sock);
+
+    stream->kernel_holds_more = false;
+    if (!stream->shadow.on)
+        return;
+    shadow_put_back(&stream->shadow, fd);
+    if (sock->file.share && fd >= 0)
+        sock->file.share->shadow.on = false;
 }
 
 static bool *shadow_of(struct stream *stream, int level, int name)
 {
-    if (!stream->shadowed || level != IPPROTO_TCP)
+    struct shadow *shadow = &stream->shadow;
+
+    if (!shadow->on || level != IPPROTO_TCP)
         return NULL;
-    return name == TCP_NODELAY ? &stream->nodelay : name == TCP_CORK ? &stream->cork : NULL;
+    return name == TCP_NODELAY ? &shadow->nodelay : name == TCP_CORK ? &shadow->cork : NULL;
 }
 
 static bool limits_sending(int level, int name)
@@ -90,6 +112,7 @@ long stream_set_option(struct sock *sock, int fd, int level, int name, const voi
         int on;
         memcpy(&on, value, sizeof on);
         *shadow = on;
+        stream_share_shadow(sock);
         stream->quick = false;
         if (name == TCP_CORK ? !on : on)
             stream_push(sock, fd);
@@ -130,7 +153,7 @@ long stream_get_option(struct sock *sock, int fd, int level, int name, void *val
         return sys_from_libc(real(getsockopt)(fd, level, name, value, size));
 
     sock_lock(sock, true);
-    if (is_error && sock->send.started && !stream->cork && !sock->frozen)
+    if (is_error && sock->send.started && !stream->shadow.cork && !sock->frozen)
         stream->flow->path->push(stream->flow, fd);
     long result = sys_from_libc(real(getsockopt)(fd, level, name, value, size));
     if (unlikely(sock->frozen) && !result)

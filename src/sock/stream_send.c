@@ -61,13 +61,13 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
         result = 0; /* only an empty send gets here */
     } else {
         stream->quick = stream->firewall_due = false;
-        if (stream->shadowed && stream->cork && io->call != IO_TRANSFER) {
+        if (stream->shadow.on && stream->shadow.cork && io->call != IO_TRANSFER) {
             io->call = IO_MESSAGE;
             io->flags |= MSG_MORE;
         }
-        if (on_path && stream->shadowed && !sock->insisted && settings.promote_after)
+        if (on_path && stream->shadow.on && !sock->insisted && settings.promote_after)
             follow_kernel_run(sock);
-        if (stream->shadowed && io->size)
+        if (stream->shadow.on && io->size)
             stream->kernel_holds_more =
                 (io->flags & MSG_MORE) ||
                 (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
@@ -100,7 +100,7 @@ static bool needs_kernel(struct sock *sock, const struct io *io)
 static enum send_result send_by_path(struct sock *sock, struct io *io)
 {
     struct stream *stream = stream_of(sock);
-    bool more = stream->cork || (io->flags & MSG_MORE);
+    bool more = stream->shadow.cork || (io->flags & MSG_MORE);
     size_t sent = 0;
     enum send_result result =
         flow_call(stream->flow, send, io->fd, &io->at, io->size - io->done, more, &sent);
@@ -114,7 +114,7 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
     if (sent) {
         stream->run.sends = 0;
         /* Set before attending. A tick does the reverse, so a quick send is always attended. */
-        if (!stream->quick && !stream->cork && !sock->file.share &&
+        if (!stream->quick && !stream->shadow.cork && !sock->file.share &&
             stream->flow->path == &local_stream_path)
             store_fenced(&stream->quick, true);
         sock_attend_later(sock);

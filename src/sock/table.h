@@ -5,12 +5,24 @@
 
 #include "proc/lock.h"
 
+/* Longer than a sweep. Only a process that is stopped takes this long over its part of a retreat.
+ */
+#define RETREAT_WAIT (2 * SECOND)
+
+/* The program's own values of two TCP options. While a stream is promoted the real socket has
+ * TCP_NODELAY and no TCP_CORK, or bytes that take the kernel would wait 40 ms for an
+ * acknowledgement that no reply on the lane carries. */
+struct shadow {
+    bool on, nodelay, cork;
+};
+
 /* What the processes that have a file in common, by fork, know of each other. */
 struct share {
     uint32_t users; /* processes that have used it since, and not closed it */
-    int32_t pid;    /* the one that has it promoted, or 0 */
+    int32_t pid;    /* its owner, which has it promoted, or members of it if it is a set; or 0 */
     int32_t wake_tid;
-    bool stranded; /* it has bytes that the kernel will never get */
+    bool stranded;        /* it has bytes that the kernel will never get */
+    struct shadow shadow; /* the owner's, which another process puts back if the owner is killed */
 };
 
 enum file_kind {
@@ -71,6 +83,18 @@ int table_descriptor_of(const struct file *file);
 /* Under table_lock, in sock/fork.c. This process starts, or stops for good, to use the file. */
 void share_join(struct file *file);
 void share_leave(struct file *file);
+
+static inline bool file_is_shared(const struct file *file)
+{
+    return file->share && load_acquire(&file->share->users) > 1;
+}
+
+/* Tells the other processes whom to ask for a retreat. Do so before looking for other users. */
+void share_own(struct file *file);
+void share_disown(struct file *file);
+
+/* With no lock, after share_join(): has any owner retreat. `share` may be NULL. */
+void share_await_owner(const struct share *share);
 
 /* Makes fork() look after the table. */
 void share_watch_forks(void);

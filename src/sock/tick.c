@@ -46,8 +46,11 @@ static bool is_hot_here(const struct sock *sock)
 
 bool sock_tick(struct sock *sock, uint64_t now)
 {
-    enum reason reason = sock->leaving ?: sock->pinned;
+    /* Another process that waits in its epoll set hears only the kernel. */
+    if (!sock->pinned && sock->watcher && file_is_shared(sock->watcher->set))
+        sock->pinned = REASON_EPOLL;
 
+    enum reason reason = sock->leaving ?: sock->pinned;
     if (!reason && load_relaxed(&stats.off))
         reason = REASON_OFF;
     if (!reason && sock_is_shared(sock))

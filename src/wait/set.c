@@ -31,6 +31,8 @@ static void after_change(struct watcher *watcher)
         watch_sync(watch);
     if (watch->plugged)
         watch_wake_sleeper(watch);
+    if (!watch->set->plugged)
+        share_disown(&watch->set->file);
     set_unlock(watch->set);
 }
 
@@ -46,6 +48,8 @@ static void remove_watch(struct watch *watch)
     list_remove(&set->members, &watch->member);
     watch->sock->watcher = NULL;
     watch->sock = NULL;
+    if (!set->plugged)
+        share_disown(&set->file);
     set_unlock(set);
     pool_put(&watches, watch);
 }
@@ -143,6 +147,7 @@ static void hand_over(struct file *file, int fd, int cause)
         if (sock)
             sock_pin(sock, member, REASON_EPOLL);
     }
+    share_await_owner(file->share);
 }
 
 static bool before_fork(struct file *file)
@@ -150,9 +155,11 @@ static bool before_fork(struct file *file)
     struct set *set = set_of(file);
 
     set_lock(set);
-    if (set->plugged)
+    if (set->plugged) {
+        share_own(file);
         list_each (struct watch, watch, &set->members, member)
             watch_sync(watch);
+    }
     set_unlock(set);
     return true;
 }
@@ -222,8 +229,7 @@ struct set *set_use(int fd)
 
     if (!file || file->kind != FILE_SET)
         return NULL;
-    if (unlikely(file->epoch != stats.generation ||
-                 (file->share && load_acquire(&file->share->users) > 1)))
+    if (unlikely(file->epoch != stats.generation || file_is_shared(file)))
         hand_over(file, fd, REASON_EPOLL);
     return set_of(file)->opaque ? NULL : set_of(file);
 }
@@ -321,11 +327,11 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {
-        *watch =
-            (struct watch){.watcher = {before_change, after_change, drop, evict, hide, .fd = fd},
-                           .set = set,
-                           .sock = sock,
-                           .serial = sock->serial};
+        *watch = (struct watch){
+            .watcher = {before_change, after_change, drop, evict, hide, &set->file, fd},
+            .set = set,
+            .sock = sock,
+            .serial = sock->serial};
         set_lock(set);
         list_append(&set->members, &watch->member);
         sock->watcher = &watch->watcher;

@@ -268,7 +268,10 @@ void watch_plug(struct watch *watch)
     if (watch->watcher.unsure && watch->sock->stats.kind == STATS_UDP)
         keep_on_kernel(watch, true);
     watch->plugged = true;
-    watch->set->plugged++;
+    if (!watch->set->plugged++)
+        share_own(&watch->set->file);
+    if (file_is_shared(&watch->set->file))
+        watch_send_back(watch, REASON_EPOLL);
     watch_index(watch);
     watch_set_ringing(watch, true);
 }

@@ -53,7 +53,7 @@ enum {
 
 struct episode {
     unsigned random, features, end_count, key;
-    bool alive[ACTORS], any_killed;
+    bool alive[ACTORS];
     int holds[ACTORS][FDS]; /* NOTHING, EPOLL_SET or an index into `ends` */
     struct end ends[ENDS];
 };

@@ -1,29 +1,10 @@
 /* Steps that make and end connections, descriptors and processes. */
 #include "episode.h"
 
-#include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
-
-/* As a careful program does, since the entry would outlive the descriptor. */
-static void before_close(int actor, int fd)
-{
-    int end = episode.holds[actor][fd];
-    bool shared = false;
-    for (int other = 0; other < ACTORS; other++)
-        shared |= other != actor && end >= FIRST_END && holding(other, end, end);
-    for (int set = 0; set < FDS && shared; set++)
-        if (episode.holds[actor][set] == EPOLL_SET)
-            both(&(struct op){.call = CALL_EPOLL_CTL,
-                              .actor = actor,
-                              .fd = set,
-                              .other = fd,
-                              .how = EPOLL_CTL_DEL});
-}
 
 void step_close(int actor, int fd)
 {
-    before_close(actor, fd);
     struct op op = new_op(CALL_CLOSE, actor, fd);
     op.how = (int)below(8);
     both(&op);
@@ -128,8 +109,6 @@ void step_dup(int actor, int fd)
     op.how = (int)below(2);
     op.flags = below(2);
     op.other = 3 + (int)below(FDS_USED);
-    if (op.call == CALL_DUP_ONTO)
-        before_close(actor, op.other);
     long copy = has_room(actor) ? both(&op).value : -1;
     if (copy >= 0)
         episode.holds[actor][copy] = episode.holds[actor][fd];
@@ -157,7 +136,6 @@ void step_exit(int actor, int fd)
         return;
     }
     both(&op);
-    episode.any_killed |= op.how == EXIT_KILLED;
     for (fd = 0; fd < FDS && op.how == EXIT_KILLED; fd++)
         peer_at(actor, fd)->bereaved = true;
     memset(episode.holds[actor], 0, sizeof episode.holds[actor]);
@@ -179,8 +157,7 @@ void step_fork(int actor, int fd)
 
     for (fd = 0; fd < FDS; fd++) {
         int held = episode.holds[actor][fd];
-        /* A known difference: off `local`, a child cannot wait for a socket that it has closed. */
-        if (held == EPOLL_SET && (!has(SHARED_SETS) || getenv("TEST_PATH")))
+        if (held == EPOLL_SET && !has(SHARED_SETS))
             step_close(child, fd);
         else if (held >= FIRST_END && below(4))
             step_close(ONE_OF(actor, child), fd);

@@ -188,9 +188,7 @@ void step_query(int actor, int fd)
     op.how = op.call == CALL_NONBLOCK ? (int)below(2) : option[0];
     op.other = option[1];
     op.flags = below(2);
-    /* A known difference: a process that is killed leaves TCP_NODELAY on. */
-    if (op.other != TCP_NODELAY || !episode.any_killed)
-        both(&op);
+    both(&op);
 }
 
 void step_option(int actor, int fd)

@@ -432,3 +432,19 @@ TEST(epoll_set_shared_by_threads_gives_each_event_to_one)
         OK(close(pairs[i].server));
     prove_fast_events(pairs[0], set, EPOLLIN | EPOLLONESHOT);
 }
+
+TEST(epoll_child_hears_at_once_of_a_socket_that_only_its_parent_has)
+{
+    int set = OK(epoll_create1(0)), turn[2];
+    OK(pipe(turn));
+    IN_CHILD (child) {
+        CHECK_EQ(wait_in_read(turn[0]), 1);
+        CHECK_EQ(epoll_one(set, 0), EPOLLIN);
+    }
+    struct pair pair = promoted_pair();
+    OK(epoll_change(set, EPOLL_CTL_ADD, pair.server, EPOLLIN));
+    send_unread(pair.client, 0, 10);
+    CHECK_EQ(write(turn[1], "x", 1), 1);
+    CHECK_EQ(reap(child), 0);
+    recv_pattern(pair.server, 0, 10);
+}

@@ -206,3 +206,21 @@ TEST(long_threads_inside_calls_do_not_hold_up_exit)
 {
     exit_among_busy_threads(1000);
 }
+
+static const struct {
+    const char *name;
+    int option, value;
+} shadowed[] = {{"nagle", TCP_NODELAY, 0}, {"nodelay", TCP_NODELAY, 1}, {"cork", TCP_CORK, 1}};
+
+TEST_EACH(killed_child_leaves_the_programs_own_options, shadowed)
+{
+    struct pair pair = tcp_pair();
+    IN_CHILD (child) {
+        promote_pair(pair.client, pair.server);
+        set_option(pair.client, IPPROTO_TCP, row->option, row->value);
+        raise(SIGKILL);
+    }
+    CHECK_EQ(reap(child), 128 + SIGKILL);
+    CHECK_EQ(get_option(pair.client, IPPROTO_TCP, row->option), row->value);
+    CHECK_EQ(get_option(pair.server, IPPROTO_TCP, row->option), 0);
+}
