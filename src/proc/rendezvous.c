@@ -10,6 +10,8 @@
 #include "proc/process.h"
 #include "proc/service.h"
 
+#define DELAY_CLASSES 64
+
 enum phase {
     PHASE_STARTING,
     PHASE_RUNNING,
@@ -27,7 +29,8 @@ static struct {
     /* Under leaf_lock. */
     bool open;
     bool signalled;
-    struct list jobs;
+    struct list
+        jobs[DELAY_CLASSES]; /* by the magnitude of their delay, so each is about in order */
 } thread;
 
 /* A signal is the one way to wake a poll loop without a descriptor in the caller's table. */
@@ -41,7 +44,7 @@ bool rendezvous_post_locked(struct job *job, uint64_t delay_ns)
     bool posted = thread.open && !link_listed(&job->link);
     if (posted) {
         job->due = delay_ns ? clock_now() + delay_ns : 0;
-        list_append(&thread.jobs, &job->link);
+        list_append(&thread.jobs[63 - __builtin_clzll(delay_ns | 1)], &job->link);
         if (!thread.signalled)
             wake(thread.tid);
         thread.signalled = true;
@@ -64,13 +67,12 @@ static struct job *take_job(uint64_t now, uint64_t *next)
 
     *next = FOREVER;
     lock_take(&leaf_lock);
-    list_each (struct job, job, &thread.jobs, link) {
-        if (job->due <= now || !thread.open) {
-            list_remove(&thread.jobs, &job->link);
-            found = job;
-            break;
-        }
-        *next = min_u64(*next, job->due);
+    for (struct list *jobs = thread.jobs; !found && jobs < thread.jobs + DELAY_CLASSES; jobs++) {
+        struct job *job = LIST_ENTRY_OF(jobs->first, struct job, link);
+        if (job && (job->due <= now || !thread.open))
+            list_remove(jobs, &(found = job)->link);
+        else if (job)
+            *next = min_u64(*next, job->due);
     }
     thread.signalled = found;
     lock_release(&leaf_lock);
@@ -188,8 +190,9 @@ void rendezvous_stop(void)
 
 void rendezvous_after_fork(void)
 {
-    list_each (struct job, job, &thread.jobs, link)
-        list_remove(&thread.jobs, &job->link);
+    for (struct list *jobs = thread.jobs; jobs < thread.jobs + DELAY_CLASSES; jobs++)
+        while (jobs->first)
+            list_remove(jobs, jobs->first);
     thread.open = false;
     stats.wake_tid = 0;
     rendezvous_epoch++;

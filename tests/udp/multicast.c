@@ -13,6 +13,32 @@ TEST(multicast_one_copy_serves_every_member)
         CHECK_FAST_RECEIVED(flow.members[i], 100 * SMALL);
 }
 
+TEST(multicast_is_fast_beside_thousands_of_other_sockets)
+{
+    enum {
+        OTHERS = 9000,
+        EACH = 900 /* within the usual limit of descriptors */
+    };
+    int ready[2];
+    char byte;
+
+    CHECK(pipe(ready) == 0);
+    for (int first = 0; first < OTHERS; first += EACH) {
+        IN_CHILD (holder) {
+            for (int i = 0; i < EACH; i++)
+                udp_bound("127.0.0.1", 20000 + first + i);
+            CHECK(write(ready[1], "", 1) == 1);
+            pause();
+        }
+        CHECK(read(ready[0], &byte, 1) == 1);
+    }
+
+    struct flow flow = multicast_flow(2);
+    flow_leave_unread(&flow, 100);
+    flow_drain(&flow);
+    CHECK_FAST_RECEIVED(flow.members[1], 100 * SMALL);
+}
+
 TEST(multicast_every_size_arrives_whole)
 {
     struct flow flow = multicast_flow(2);

@@ -3,8 +3,8 @@
 #include <stdio.h>
 
 #include "control/rules.h"
-#include "path/local/census.h"
 #include "path/local/datagram.h"
+#include "path/local/diag.h"
 #include "path/local/netlink.h"
 #include "path/shm.h"
 #include "proc/lock.h"
@@ -41,15 +41,16 @@ static struct local_flow *find_flow(uint64_t cookie)
 /* The sender may name only a source that it could really send from. */
 static bool is_honest(const struct meeting *meeting, const struct proposal *proposal)
 {
-    const struct census_entry *sender = census_find(proposal->sender);
     const struct address *source = &proposal->source, any = {0};
+    struct diag_socket sender;
     struct route route;
 
-    if (!log_start_is_valid(proposal->start) || !sender || sender->local.port != source->port ||
-        !meeting_is_with(meeting->source.fd, sender->uid))
+    if (!log_start_is_valid(proposal->start) ||
+        !diag_find_sender(proposal->sender, source, &proposal->destination, &sender) ||
+        !meeting_is_with(meeting->source.fd, sender.uid))
         return false;
-    if (!address_is_any(&sender->local) && !address_is_multicast(&sender->local))
-        return address_compare(&sender->local, source) == 0;
+    if (!address_is_any(&sender.local) && !address_is_multicast(&sender.local))
+        return address_compare(&sender.local, source) == 0;
     return address_is_any(source) ||
            (route_find(&any, source, IN6_IS_ADDR_LINKLOCAL(&source->ip) ? proposal->ifindex : 0,
                        &route) &&

@@ -1,6 +1,5 @@
 #include "path/local/census.h"
 
-#include <linux/inet_diag.h>
 #include <linux/rtnetlink.h>
 #include <linux/sock_diag.h>
 #include <linux/unix_diag.h>
@@ -9,7 +8,6 @@
 #include <stdio.h>
 #include <sys/un.h>
 
-#include "path/local/diag.h"
 #include "path/local/netlink.h"
 #include "proc/process.h"
 #include "proc/rendezvous.h"
@@ -17,10 +15,17 @@
 
 #define PERIOD (12 * MILLISECOND)
 #define LINGER_PERIODS 16
-#define REUSE_FOR (4 * MILLISECOND)
+#define PORT_BLOCK 64     /* counted together, since a feed takes its ports in a row */
 #define SOCKETS_MOST 8192 /* with more, counting would cost more than logs save */
 #define BUCKETS 4096
 #define NAME_PREFIX "\0shunt/udp-sender/"
+
+/* Beyond the first few, listing this many costs about what a log saves on one datagram. */
+#define SOCKETS_FREE 512
+#define SOCKETS_A_DATAGRAM 8
+
+/* An old list can only cost an offer, and a long one is dear, so it serves for longer. */
+#define REUSE_A_SOCKET (32 * MICROSECOND)
 
 /* A search that finds no sender is good for this long, because a new one waits before it counts. */
 #define NO_SENDER_FOR (2 * MILLISECOND)
@@ -31,10 +36,11 @@ static struct tables {
     uint32_t marks[BUCKETS]; /* sums and salts together */
     uint32_t sums[BUCKETS];  /* over the hashes of the sockets bound to an address */
     uint32_t salts[BUCKETS]; /* announcements for it */
-    struct census_entry entries[SOCKETS_MOST];
+    struct diag_socket entries[SOCKETS_MOST];
 } * tables;
 
 static size_t entry_count;
+static uint16_t lowest_port = UINT16_MAX, highest_port;
 static uint64_t listed_at, enrolled_at;
 
 static unsigned bucket_of(const struct address *address, bool wildcard)
@@ -50,33 +56,15 @@ uint32_t census_mark(const struct address *destination)
            load_relaxed(&tables->marks[bucket_of(destination, false)]);
 }
 
-static void add_entry(const struct nlmsghdr *reply, void *unused)
+static void add_entry(const struct diag_socket *socket, void *unused)
 {
-    const struct inet_diag_msg *socket = NLMSG_DATA(reply);
-    bool ipv6 = socket->idiag_family == AF_INET6;
-
     (void)unused;
     if (entry_count++ >= SOCKETS_MOST)
         return;
-    struct census_entry *entry = &tables->entries[entry_count - 1];
-    *entry = (struct census_entry){
-        .cookie = diag_cookie(&socket->id),
-        .local = address_from_ip(socket->id.idiag_src, ipv6, ntohs(socket->id.idiag_sport)),
-        .peer = address_from_ip(socket->id.idiag_dst, ipv6, ntohs(socket->id.idiag_dport)),
-        .uid = socket->idiag_uid,
-        .device = socket->id.idiag_if,
-        .ipv6 = ipv6,
-    };
-    uint64_t mixed = (entry->cookie + address_hash(&entry->peer) + entry->device) * HASH_MULTIPLIER;
-    tables->sums[bucket_of(&entry->local, address_is_any(&entry->local))] += mixed >> 32;
-}
-
-static bool list_family(uint8_t family)
-{
-    struct inet_diag_req_v2 request = {family, IPPROTO_UDP, .idiag_states = ~0u};
-
-    return netlink_ask(diag_fd(), SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, sizeof request,
-                       add_entry, NULL) == 0;
+    tables->entries[entry_count - 1] = *socket;
+    uint64_t mixed =
+        (socket->cookie + address_hash(&socket->peer) + socket->device) * HASH_MULTIPLIER;
+    tables->sums[bucket_of(&socket->local, address_is_any(&socket->local))] += mixed >> 32;
 }
 
 static bool take_census(void)
@@ -84,11 +72,10 @@ static bool take_census(void)
     uint64_t began = datagram_now();
     bool changed = false;
 
-    if (!tables && !(tables = pages_get(sizeof *tables)))
-        return false;
     listed_at = entry_count = 0;
     memset(tables->sums, 0, sizeof tables->sums);
-    if (!list_family(AF_INET) || !list_family(AF_INET6) || entry_count > SOCKETS_MOST)
+    if (!diag_list_datagrams(lowest_port, highest_port, add_entry, NULL) ||
+        entry_count > SOCKETS_MOST)
         return false;
 
     for (unsigned i = 0; i < BUCKETS; i++) {
@@ -108,13 +95,17 @@ static bool take_census(void)
 static void on_period(struct job *job)
 {
     static unsigned periods_left;
+    size_t dear =
+        settings.spin_ns == FOREVER ? 0 : entry_count - min_u64(entry_count, SOCKETS_FREE);
+    bool paid = !exchange(&census.owed, (uint32_t)dear / SOCKETS_A_DATAGRAM);
+    bool wanted = exchange(&census.wanted, false);
 
-    if (exchange(&census.wanted, false))
-        periods_left = LINGER_PERIODS;
-    if (periods_left && periods_left--) {
-        take_census();
+    if (wanted && paid)
+        periods_left = dear ? 1 : LINGER_PERIODS;
+    if (wanted || periods_left)
         rendezvous_post(job, PERIOD);
-    }
+    if (periods_left && periods_left--)
+        take_census();
 }
 
 void census_request(void)
@@ -125,24 +116,17 @@ void census_request(void)
     rendezvous_post(&job, 0);
 }
 
-const struct census_entry *census_list(size_t *count)
+const struct diag_socket *census_list(uint16_t port, size_t *count)
 {
-    if (datagram_now() - listed_at > REUSE_FOR && !take_census())
+    if (port < lowest_port || port > highest_port) {
+        lowest_port = (uint16_t)min_u64(lowest_port, port & ~(PORT_BLOCK - 1));
+        highest_port = (uint16_t)max_u64(highest_port, port | (PORT_BLOCK - 1));
+        listed_at = 0;
+    }
+    if (datagram_now() - listed_at > PERIOD + entry_count * REUSE_A_SOCKET && !take_census())
         return NULL;
     *count = entry_count;
     return tables->entries;
-}
-
-const struct census_entry *census_find(uint64_t cookie)
-{
-    for (int attempt = 0; attempt < 2; attempt++, listed_at = 0) {
-        size_t count = 0;
-        const struct census_entry *entries = census_list(&count);
-        for (size_t i = 0; i < count; i++)
-            if (entries[i].cookie == cookie)
-                return &entries[i];
-    }
-    return NULL;
 }
 
 static void on_announcement(struct source *source)
@@ -208,17 +192,18 @@ bool census_enrol(void)
     static uint32_t epoch;
     struct sockaddr_un name = {AF_UNIX, NAME_PREFIX};
     struct callers callers = {0};
-    size_t count;
 
     if (epoch == rendezvous_epoch)
         return true;
+    if (!tables && !(tables = pages_get(sizeof *tables)))
+        return false;
     int fd = (int)sys(socket, AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0);
     sprintf(name.sun_path + sizeof NAME_PREFIX - 1, "%llu", (unsigned long long)sys_cookie(fd));
     if (sys(bind, fd, &name, sizeof name.sun_family + 1 + strlen(name.sun_path + 1)) == 0)
         find_senders(diag_fd(), &callers); /* a kernel without unix_diag would hide us */
     enrolled_at = clock_now();
     listed_at = 0;
-    if (!callers.found || !census_list(&count)) {
+    if (!callers.found) {
         sys(close, fd);
         return false;
     }
@@ -229,7 +214,7 @@ bool census_enrol(void)
 
 bool census_is_complete(void)
 {
-    return clock_now() - enrolled_at > NO_SENDER_FOR + REUSE_FOR;
+    return clock_now() - enrolled_at > NO_SENDER_FOR;
 }
 
 /* A sender that does not answer has stopped counting too, so its lease runs out meanwhile. */

@@ -1,12 +1,13 @@
 /* The census: who is bound to which UDP port in this network namespace.
  *
  * A log may be used only while the sockets that its datagrams could reach are those that it was
- * made for. So while any log is busy the rendezvous thread lists all UDP sockets again and again,
- * and each list is good for one lease. A Shunt process that binds does not wait for that: it tells
- * every sender at once. */
+ * made for. So while any log is busy the rendezvous thread lists the sockets around those ports
+ * again and again, and each list is good for one lease. A Shunt process that binds does not wait
+ * for that: it tells every sender at once. */
 #pragma once
 
 #include "path/datagram.h"
+#include "path/local/diag.h"
 
 #define CENSUS_LEASE (20 * MILLISECOND)
 
@@ -14,6 +15,7 @@ struct census {
     OWN_LINE uint64_t expires; /* by datagram_now() */
     uint32_t generation;       /* changes whenever a mark may have */
     uint32_t announcements;
+    uint32_t owed; /* datagrams that must still ask for it in this period, for it to pay */
     bool wanted;
 };
 
@@ -28,8 +30,12 @@ static inline bool census_is_fresh(uint64_t now)
 /* Keeps it going. */
 static inline void census_use(void)
 {
-    if (unlikely(!load_relaxed(&census.wanted)))
+    uint32_t owed = load_relaxed(&census.owed);
+
+    if (unlikely(owed || !load_relaxed(&census.wanted))) {
+        store_relaxed(&census.owed, owed - (owed > 0));
         store_relaxed(&census.wanted, true);
+    }
 }
 
 /* Starts it again after a pause. */
@@ -44,22 +50,12 @@ void census_announce(const struct address *address);
 
 /* The rest is for the rendezvous thread. */
 
-struct census_entry {
-    uint64_t cookie;
-    struct address local, peer;
-    uint32_t uid;
-    uint32_t device;
-    bool ipv6;
-};
-
 /* Makes this process one that census_announce() reaches. */
 bool census_enrol(void);
 
 /* False just after that, while a list could lack a socket whose process has not noticed us yet. */
 bool census_is_complete(void);
 
-/* Returns a list that is at most a moment old and holds until the next call, or NULL. */
-const struct census_entry *census_list(size_t *count);
-
-/* NULL if this namespace has no such socket. */
-const struct census_entry *census_find(uint64_t cookie);
+/* Counts `port` from now on. Returns a list that is at most a moment old and holds until the next
+ * call, or NULL. */
+const struct diag_socket *census_list(uint16_t port, size_t *count);

@@ -27,21 +27,21 @@ static void put_ip(__be32 to[4], const struct address *address)
         memcpy(to, &address->ip, sizeof address->ip);
 }
 
-uint64_t diag_cookie(const struct inet_diag_sockid *id)
-{
-    return id->idiag_cookie[0] | (uint64_t)id->idiag_cookie[1] << 32;
-}
-
 static void read_socket(const struct nlmsghdr *reply, void *found)
 {
     const struct inet_diag_msg *socket = NLMSG_DATA(reply);
+    const struct inet_diag_sockid *id = &socket->id;
+    bool ipv6 = socket->idiag_family == AF_INET6;
 
     *(struct diag_socket *)found = (struct diag_socket){
-        .cookie = diag_cookie(&socket->id),
+        .cookie = id->idiag_cookie[0] | (uint64_t)id->idiag_cookie[1] << 32,
+        .local = address_from_ip(id->idiag_src, ipv6, ntohs(id->idiag_sport)),
+        .peer = address_from_ip(id->idiag_dst, ipv6, ntohs(id->idiag_dport)),
         .uid = socket->idiag_uid,
+        .device = id->idiag_if,
         .inode = socket->idiag_inode,
         .state = socket->idiag_state,
-        .peer_port = ntohs(socket->id.idiag_dport),
+        .ipv6 = ipv6,
     };
 }
 
@@ -70,11 +70,65 @@ int diag_find_stream(const struct address *local, const struct address *peer,
     int error = find(IPPROTO_TCP, local, peer, found);
 
     /* For ends that do not exist the kernel answers with the listener. */
-    return error ?: found->peer_port == peer->port ? 0 : -ENOENT;
+    return error ?: found->peer.port == peer->port ? 0 : -ENOENT;
 }
 
 int diag_find_receiver(const struct address *source, const struct address *destination,
                        struct diag_socket *found)
 {
     return find(IPPROTO_UDP, source, destination, found);
+}
+
+struct listing {
+    void (*visit)(const struct diag_socket *socket, void *context);
+    void *context;
+};
+
+static void list_socket(const struct nlmsghdr *reply, void *context)
+{
+    const struct listing *listing = context;
+    struct diag_socket socket;
+
+    read_socket(reply, &socket);
+    listing->visit(&socket, listing->context);
+}
+
+bool diag_list_datagrams(uint16_t low, uint16_t high,
+                         void (*visit)(const struct diag_socket *socket, void *context),
+                         void *context)
+{
+    struct listing listing = {visit, context};
+    /* A test is two words, and a jump past the end refuses the socket. */
+    struct {
+        struct inet_diag_req_v2 fixed;
+        struct nlattr attribute;
+        struct inet_diag_bc_op filter[4];
+    } request = {
+        {AF_INET, IPPROTO_UDP, .idiag_states = ~0u},
+        {sizeof request.attribute + sizeof request.filter, INET_DIAG_REQ_BYTECODE},
+        {{INET_DIAG_BC_S_GE, 8, 20}, {.no = low}, {INET_DIAG_BC_S_LE, 8, 12}, {.no = high}},
+    };
+
+    for (int family = 0; family < 2; family++, request.fixed.sdiag_family = AF_INET6)
+        if (netlink_ask(diag_fd(), SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, &request, sizeof request,
+                        list_socket, &listing) < 0)
+            return false;
+    return true;
+}
+
+static void keep_if_same(const struct diag_socket *socket, void *wanted)
+{
+    if (socket->cookie == ((struct diag_socket *)wanted)->cookie)
+        *(struct diag_socket *)wanted = *socket;
+}
+
+/* It is mostly the socket that a reply would go to, and that takes no walk through the table. */
+bool diag_find_sender(uint64_t cookie, const struct address *source,
+                      const struct address *destination, struct diag_socket *found)
+{
+    if (diag_find_receiver(destination, source, found) == 0 && found->cookie == cookie)
+        return true;
+    *found = (struct diag_socket){.cookie = cookie};
+    return diag_list_datagrams(source->port, source->port, keep_if_same, found) &&
+           found->local.port;
 }

@@ -3,14 +3,14 @@
 
 #include "base/address.h"
 
-struct inet_diag_sockid;
-
 struct diag_socket {
     uint64_t cookie;
+    struct address local, peer;
     uint32_t uid;
+    uint32_t device;
     uint32_t inode; /* 0 until it is accepted, and after it is closed */
-    uint16_t peer_port;
     uint8_t state;
+    bool ipv6;
 };
 
 /* The thread's sock_diag socket, or -errno. */
@@ -24,4 +24,11 @@ int diag_find_stream(const struct address *local, const struct address *peer,
 int diag_find_receiver(const struct address *source, const struct address *destination,
                        struct diag_socket *found);
 
-uint64_t diag_cookie(const struct inet_diag_sockid *id);
+/* Finds the UDP socket that has this cookie and sends from `source` to `destination`. */
+bool diag_find_sender(uint64_t cookie, const struct address *source,
+                      const struct address *destination, struct diag_socket *found);
+
+/* Shows each UDP socket on a port from `low` to `high`. Others cost the kernel next to nothing. */
+bool diag_list_datagrams(uint16_t low, uint16_t high,
+                         void (*visit)(const struct diag_socket *socket, void *context),
+                         void *context);

@@ -4,7 +4,6 @@
 
 #include "path/local/census.h"
 #include "path/local/datagram.h"
-#include "path/local/diag.h"
 #include "path/local/netlink.h"
 #include "path/shm.h"
 #include "proc/lock.h"
@@ -119,11 +118,37 @@ static bool finish(struct offer *offer, enum reason refusal)
     return false;
 }
 
+/* Returns the sockets that the log will be good for, or NULL. */
+static const struct diag_socket *take_mark(struct offer *offer, size_t *count)
+{
+    const struct address *destination = &offer->proposal.destination;
+    const struct diag_socket *sockets = census_list(destination->port, count);
+
+    offer->feed.generation = load_acquire(&census.generation);
+    offer->feed.destination = *destination;
+    offer->feed.mark = census_mark(destination);
+    return sockets;
+}
+
+/* A unicast member that shares its port needs the census, and must be the kernel's choice in it. */
+static bool is_still_chosen(struct offer *offer)
+{
+    const struct proposal *proposal = &offer->proposal;
+    struct diag_socket chosen;
+    size_t count;
+
+    return take_mark(offer, &count) &&
+           diag_find_receiver(&proposal->source, &proposal->destination, &chosen) == 0 &&
+           chosen.cookie == offer->feed.members->cookie;
+}
+
 static bool conclude(struct offer *offer)
 {
     uint32_t limit = UINT32_MAX;
 
-    if (!offer->has_joined)
+    if (!offer->has_joined ||
+        (!offer->feed.exclusive && !address_is_multicast(&offer->proposal.destination) &&
+         !is_still_chosen(offer)))
         return finish(offer, REASON_PEER_PLAIN);
     for (const struct member *member = offer->feed.members; member; member = member->next)
         limit = (uint32_t)min_u64(limit, member->limit);
@@ -263,7 +288,7 @@ static bool find_route(struct offer *offer)
     return route.ifindex == LOOPBACK_IFINDEX || offer->stays_on_host;
 }
 
-static bool could_receive(const struct census_entry *socket, const struct proposal *proposal)
+static bool could_receive(const struct diag_socket *socket, const struct proposal *proposal)
 {
     const struct address *group = &proposal->destination;
 
@@ -273,11 +298,23 @@ static bool could_receive(const struct census_entry *socket, const struct propos
     return address_is_any(&socket->local) || address_compare(&socket->local, group) == 0;
 }
 
+static enum reason add_member(struct offer *offer, const struct diag_socket *socket)
+{
+    struct member *member = heap_get(&member_pool);
+
+    if (!member)
+        return REASON_RESOURCES;
+    member->cookie = socket->cookie;
+    member->uid = socket->uid;
+    push(&offer->waiting, member);
+    return REASON_NONE;
+}
+
 /* REASON_MEETING means that it is too early to say. */
 static enum reason find_members(struct offer *offer)
 {
     const struct proposal *proposal = &offer->proposal;
-    struct diag_socket chosen = {0};
+    struct diag_socket socket;
     size_t count = 0;
 
     if (!find_route(offer))
@@ -286,29 +323,19 @@ static enum reason find_members(struct offer *offer)
         return REASON_RESOURCES;
     if (!census_is_complete())
         return REASON_MEETING;
-    if (!census_find(proposal->sender)) /* it was made in another namespace */
-        return REASON_PEER_REMOTE;
-    const struct census_entry *sockets = census_list(&count);
-    if (!sockets)
-        return REASON_RESOURCES;
-    offer->feed.generation = load_acquire(&census.generation);
-    offer->feed.destination = proposal->destination;
-    offer->feed.mark = census_mark(&proposal->destination);
+    if (!diag_find_sender(proposal->sender, &proposal->source, &proposal->destination, &socket))
+        return REASON_PEER_REMOTE; /* it was made in another namespace */
+    if (!address_is_multicast(&proposal->destination))
+        return diag_find_receiver(&proposal->source, &proposal->destination, &socket) < 0
+                   ? REASON_PEER_PLAIN
+                   : add_member(offer, &socket);
 
-    bool multicast = address_is_multicast(&proposal->destination);
-    if (!multicast && diag_find_receiver(&proposal->source, &proposal->destination, &chosen) < 0)
-        return REASON_PEER_PLAIN;
-    for (size_t i = 0; i < count; i++) {
-        if (multicast ? !could_receive(&sockets[i], proposal) : sockets[i].cookie != chosen.cookie)
-            continue;
-        struct member *member = heap_get(&member_pool);
-        if (!member)
-            return REASON_RESOURCES;
-        member->cookie = sockets[i].cookie;
-        member->uid = sockets[i].uid;
-        push(&offer->waiting, member);
-    }
-    return REASON_NONE;
+    const struct diag_socket *sockets = take_mark(offer, &count);
+    enum reason refusal = sockets ? REASON_NONE : REASON_RESOURCES;
+    for (size_t i = 0; !refusal && i < count; i++)
+        if (could_receive(&sockets[i], proposal))
+            refusal = add_member(offer, &sockets[i]);
+    return refusal;
 }
 
 static void on_job(struct job *job)
