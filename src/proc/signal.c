@@ -58,10 +58,13 @@ static void wrapper(int number, siginfo_t *info, void *context)
         return;
     }
 
+    /* The handler may never return, and a close would wait for this thread to stop spinning. */
+    const void *spinning_on = exchange(&self.record->spinning_on, NULL);
     const char *outer = self.handler_frame;
     self.handler_frame = __builtin_frame_address(0);
     load_acquire (&wrapped[number].run)(number, info, context);
     self.handler_frame = outer;
+    store_relaxed(&self.record->spinning_on, spinning_on);
     self.last_signal = number;
     self.signals++;
     self.kernel_calls++;

@@ -1,5 +1,6 @@
 #include "proc/thread.h"
 
+#include "proc/debt.h"
 #include "proc/lock.h"
 #include "proc/process.h"
 #include "proc/service.h"
@@ -27,6 +28,7 @@ static void at_thread_exit(void *value)
 
     if (record != self.record)
         return;
+    debt_settle_all(true);
     self.record = &thread_nobody;
     if (record->buffer)
         pages_put(record->buffer, THREAD_BUFFER_SIZE);
@@ -88,6 +90,7 @@ void thread_main_left(void)
 void thread_after_fork(void)
 {
     self.record = &thread_nobody;
+    self.debts = (struct debts){0};
     threads.free = NULL;
     living = 1;
 }

@@ -21,6 +21,20 @@ struct thread {
     void *pool_link;
 };
 
+/* See debt.h. */
+struct debt {
+    void (*settle)(void *object, uint32_t serial);
+    void *object;
+    uint32_t serial; /* the object's, which may have been freed since */
+};
+
+struct debts {
+    struct debt *all;
+    uint32_t count, room;
+    uint32_t unrecorded; /* for lack of memory */
+    struct debt first[4];
+};
+
 struct thread_self {
     struct thread *record;
     uint32_t locks;        /* plain locks held */
@@ -31,6 +45,7 @@ struct thread_self {
     uint32_t fast_reads;   /* receives that a fast path served */
     const char *handler_frame;
     bool is_library; /* one of our own threads */
+    struct debts debts;
 };
 
 extern __thread struct thread_self self;

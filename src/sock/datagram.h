@@ -101,18 +101,6 @@ long datagram_unread(struct sock *sock, int fd);
 bool datagram_send_batch(struct sock *sock, struct io *io);
 bool datagram_receive_batch(struct sock *sock, struct io *io);
 
-/* The part of a finished IO_BATCH that was its datagram `index`. */
-static inline struct io datagram_of_batch(const struct io *io, long index)
-{
-    struct mmsghdr *entry = io_batch(io) + index;
-
-    return (struct io){.flags = io->flags,
-                       .call = IO_MESSAGE,
-                       .sending = io->sending,
-                       .message = &entry->msg_hdr,
-                       .result = entry->msg_len};
-}
-
 /* datagram_option.c */
 long datagram_set_option(struct sock *sock, int fd, int level, int name, const void *value,
                          socklen_t size);

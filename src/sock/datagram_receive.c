@@ -69,16 +69,19 @@ static void note_kernel_result(struct sock *sock, const struct io *io)
 /* The program's own call, which may sleep, and may still do so when the socket is promoted. */
 static NOINLINE enum step take_as_asked(struct sock *sock, struct io *io)
 {
-    sock_arm(sock, &(struct sleep_plan){0});
-    if (!sock_call_kernel(sock, io, &io->result))
+    uint32_t serial = sock->serial;
+
+    sock_arm_self(sock, &(struct sleep_plan){0});
+    bool open = sock_call_kernel(sock, io, &io->result);
+    sock_disarm_self(sock, serial);
+    if (!open)
         return STEP_CLOSED;
-    sock_disarm(sock);
     if (likely(io->call != IO_BATCH) || io->result < 0) {
         note_kernel_result(sock, io);
         return STEP_DONE;
     }
     for (long i = 0; i < io->result; i++) {
-        struct io one = datagram_of_batch(io, i);
+        struct io one = io_of_batch(io, i);
         note_kernel_result(sock, &one);
     }
     return STEP_DONE;
@@ -128,8 +131,9 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     struct sleep_plan plan = {0};
     enum step step = STEP_AGAIN;
     struct next next;
+    uint32_t serial = sock->serial;
 
-    sock_arm(sock, &plan);
+    sock_arm_self(sock, &plan);
     if (plan.grace)
         await_grace();
     datagram_look(sock, &next);
@@ -139,8 +143,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     } else if (!next.flow) {
         step = take_from_kernel(sock, io, true);
     }
-    if (step != STEP_CLOSED)
-        sock_disarm(sock);
+    sock_disarm_self(sock, serial);
     return step;
 }
 

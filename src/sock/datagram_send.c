@@ -116,7 +116,7 @@ bool datagram_send_batch(struct sock *sock, struct io *io)
     if (open && io->result < 0)
         note_kernel_result(sock, io);
     for (long i = 0; open && i < io->result; i++) {
-        struct io one = datagram_of_batch(io, i);
+        struct io one = io_of_batch(io, i);
         struct datagram_name to = {0};
 
         destination_of(datagrams, one.message, &to);

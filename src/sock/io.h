@@ -38,10 +38,12 @@ struct io {
     bool ask_kernel;   /* set by the wait: do not trust a path's "nothing" this time */
     bool may_sleep;    /* set by the wait: spinning is over, make the real call */
     bool checked;      /* the descriptor is known to be the socket still */
+    bool follows;      /* other messages of a batch, so the socket keeps its error */
     uint32_t handlers; /* signal handlers that have already run during the call */
     uint32_t turns;    /* that a datagram receive may spin by itself, where a turn costs least */
     struct msghdr *message; /* for every kind of call */
     const struct io_transfer *transfer;
+    struct timespec *timeout; /* of recvmmsg */
     struct iov_cursor at;
     size_t size, done;
     size_t fast; /* the part of `done` that a fast path carried */
@@ -58,6 +60,18 @@ enum io_status {
 static inline struct mmsghdr *io_batch(const struct io *io)
 {
     return container_of(io->message, struct mmsghdr, msg_hdr);
+}
+
+/* The part of a finished IO_BATCH that was its datagram `index`. */
+static inline struct io io_of_batch(const struct io *io, long index)
+{
+    struct mmsghdr *entry = io_batch(io) + index;
+
+    return (struct io){.flags = io->flags,
+                       .call = IO_MESSAGE,
+                       .sending = io->sending,
+                       .message = &entry->msg_hdr,
+                       .result = entry->msg_len};
 }
 
 static ALWAYS_INLINE long io_whole_call(const struct io *io)
@@ -80,8 +94,9 @@ static ALWAYS_INLINE long io_whole_call(const struct io *io)
                               (struct sockaddr *)message->msg_name,
                               message->msg_name ? &message->msg_namelen : NULL);
     case IO_BATCH:
-        return io->sending ? real(sendmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags)
-                           : real(recvmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags, NULL);
+        return io->sending
+                   ? real(sendmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags)
+                   : real(recvmmsg)(fd, io_batch(io), (unsigned)io->size, io->flags, io->timeout);
     case IO_TRANSFER:
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): this kind of call has one
         if (io->transfer->splices)

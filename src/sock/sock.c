@@ -9,10 +9,6 @@
 
 #define LENT_CLOSE_WAIT (200 * MILLISECOND)
 
-#define LEAST_PATIENCE MILLISECOND
-#define MOST_PATIENCE (200 * MILLISECOND)
-#define WAITING_SHARE 16
-
 struct pool sock_pool = POOL_OF(struct sock);
 
 static struct sock *sock_of(struct file *file)
@@ -43,35 +39,6 @@ void sock_change_end(struct sock *sock)
     sock_unlock(sock, false);
     if (sock->watcher)
         sock->watcher->after_change(sock->watcher);
-}
-
-void sock_arm(struct sock *sock, struct sleep_plan *plan)
-{
-    sock->sleepers++;
-    if (sock->promoted)
-        sock->ops->arm(sock, plan);
-}
-
-void sock_disarm(struct sock *sock)
-{
-    if (sock->sleepers && !--sock->sleepers && sock->promoted)
-        sock->ops->arm(sock, NULL);
-}
-
-uint64_t sock_patience(const struct sock *sock, uint64_t now)
-{
-    uint64_t owed = (max_u64(load_relaxed(&sock->patient_at), now) - now) / WAITING_SHARE;
-
-    return MOST_PATIENCE - min_u64(owed, MOST_PATIENCE - LEAST_PATIENCE);
-}
-
-void sock_waited(struct sock *sock, uint64_t start)
-{
-    uint64_t now = clock_now(), at = max_u64(load_relaxed(&sock->patient_at), now);
-
-    if (now - start > LEAST_PATIENCE)
-        store_relaxed(&sock->patient_at, min_u64(at + (now - start) * WAITING_SHARE,
-                                                 now + MOST_PATIENCE * WAITING_SHARE));
 }
 
 /* Under table_lock, in a fork child. The parent's threads may have been anywhere in the socket. */

@@ -7,6 +7,7 @@
 
 #include "base/settings.h"
 #include "path/path.h"
+#include "proc/debt.h"
 #include "sock/io.h"
 #include "sock/report.h"
 #include "sock/table.h"
@@ -200,22 +201,32 @@ static inline void sock_hear_kernel(struct sock *sock, bool readable)
 void sock_arm(struct sock *sock, struct sleep_plan *plan);
 void sock_disarm(struct sock *sock);
 
+/* The same for the calling thread's own sleep. `serial` is the socket's when it was armed. */
+void sock_arm_self(struct sock *sock, struct sleep_plan *plan);
+void sock_disarm_self(struct sock *sock, uint32_t serial);
+
+/* For a thread that never came back from sock_call_kernel(). */
+void sock_settle_send(void *object, uint32_t serial);
+void sock_settle_receive(void *object, uint32_t serial);
+
 /* Makes io_kernel() with the side's lock released. Returns false, with the lock held all the same,
  * if the socket was closed meanwhile. */
 static ALWAYS_INLINE bool sock_call_kernel(struct sock *sock, struct io *io, long *result)
 {
     struct side *side = io->sending ? &sock->send : &sock->receive;
-    uint32_t serial = sock->serial;
+    struct debt debt = {io->sending ? sock_settle_send : sock_settle_receive, sock, sock->serial};
 
     side->in_kernel++;
+    debt_incur(debt);
     sock_unlock(sock, io->sending);
     self.kernel_calls++;
     store_release(&self.record->spinning_on, NULL);
     *result = io_kernel(io);
     sock_lock(sock, io->sending);
-    if (sock->serial != serial)
+    bool owed = debt_repay(debt);
+    if (sock->serial != debt.serial)
         return false;
-    side->in_kernel--;
+    side->in_kernel -= owed;
     return true;
 }
 

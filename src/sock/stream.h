@@ -71,6 +71,8 @@ void stream_push(struct sock *sock, int fd);
 
 enum io_status stream_send(struct sock *sock, struct io *io);
 enum io_status stream_receive(struct sock *sock, struct io *io);
+/* Makes a whole recvmmsg() in the kernel, or returns false if the socket has a path. */
+bool stream_receive_batch(struct sock *sock, struct io *io);
 long stream_unread(struct sock *sock, int fd);
 
 long stream_set_option(struct sock *sock, int fd, int level, int name, const void *value,
@@ -114,6 +116,12 @@ static ALWAYS_INLINE bool stream_send_quick(struct sock *sock, int fd, const voi
 /* Under the receiving lock: io->result is the kernel's end of stream or error. */
 void stream_end_cold_read(struct sock *sock, struct io *io);
 
+/* Under either lock: whether the kernel alone can answer a call. */
+static ALWAYS_INLINE bool stream_is_cold(struct sock *sock, int fd)
+{
+    return !sock->promoted && table_get(fd) == &sock->file && !stream_error(stream_of(sock));
+}
+
 /* A whole call on a socket that has no path, by the shortest way: it must cost next to nothing.
  * With false the caller makes the call in full. */
 static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
@@ -123,8 +131,7 @@ static ALWAYS_INLINE bool stream_call_cold(struct sock *sock, struct io *io)
     if (sock->ops != &stream_ops || (io->flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK)))
         return false;
     sock_lock(sock, sending);
-    bool cold =
-        !sock->promoted && table_get(io->fd) == &sock->file && !stream_error(stream_of(sock));
+    bool cold = stream_is_cold(sock, io->fd);
     if (cold)
         open = sock_call_kernel(sock, io, &io->result);
     if (cold && open) {

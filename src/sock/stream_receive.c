@@ -50,7 +50,9 @@ static enum step finish_at_end(struct sock *sock, struct io *io, long result)
     }
     /* EPIPE came after the end of the stream, and is not for a reader. */
     int error = stream_error(stream);
-    return finish(io, error && error != EPIPE ? -stream_take_error(stream, io->fd) : result);
+    if (!error || error == EPIPE)
+        return finish(io, result);
+    return finish(io, io->follows ? -error : -stream_take_error(stream, io->fd));
 }
 
 static enum step after_kernel_read(struct sock *sock, struct io *io, long result)
@@ -161,7 +163,8 @@ static bool is_still_empty(struct flow *flow)
 
 static ALWAYS_INLINE bool wants_more(struct sock *sock, const struct io *io)
 {
-    return !io->done || ((io->flags & MSG_WAITALL) && sock_may_block(sock, io));
+    return !io->done ||
+           ((io->flags & (MSG_WAITALL | MSG_PEEK)) == MSG_WAITALL && sock_may_block(sock, io));
 }
 
 /* The path has nothing, but the kernel may. */
@@ -238,14 +241,17 @@ static bool is_answered_at_once(struct sock *sock, const struct io *io)
            sys(ppoll, &entry, 1, &(struct timespec){0}) == 1;
 }
 
+/* A call that has some of its bytes polls for the rest: in a read of its own the kernel would
+ * restart it after a handler. */
 static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum io_status *status)
 {
     struct flow *flow = stream_of(sock)->flow;
     struct sleep_plan plan = {0};
     struct stream_view view;
     enum step step = STEP_AGAIN;
+    uint32_t serial = sock->serial;
 
-    sock_arm(sock, &plan);
+    sock_arm_self(sock, &plan);
     if (plan.grace)
         await_grace();
     flow->path->peek(flow, &view);
@@ -253,7 +259,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
         step = finish(io, 0);
     } else if (sock->frozen && !sock_may_block(sock, io)) {
         step = finish(io, -EAGAIN);
-    } else if ((plan.fd_count || plan.nap || (view.in_kernel && span_bytes(&view))) &&
+    } else if ((plan.fd_count || plan.nap || io->done || (view.in_kernel && span_bytes(&view))) &&
                !(!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io))) {
         *status = IO_POLL;
         step = STEP_BUSY;
@@ -264,8 +270,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     } else if (!span_bytes(&view)) {
         step = read_as_asked(sock, io);
     }
-    if (step != STEP_CLOSED)
-        sock_disarm(sock);
+    sock_disarm_self(sock, serial);
     return step;
 }
 
@@ -281,11 +286,26 @@ static NOINLINE enum step give_up(struct sock *sock, struct io *io)
     return STEP_AGAIN;
 }
 
+/* The socket has retreated in the middle of the call. Any error is left for the next one. */
+static NOINLINE enum step read_rest(struct sock *sock, struct io *io, enum io_status *status)
+{
+    struct pollfd entry = {io->fd, POLLRDHUP, 0};
+    bool ended = sys(ppoll, &entry, 1, &(struct timespec){0}) == 1;
+
+    for (long got = 1; got > 0 && io->done < io->size && sys_queued(io->fd, FIONREAD);)
+        if ((got = io_receive_now(io, io->size - io->done)) > 0)
+            io_advance(io, (size_t)got);
+    if (ended || io->done == io->size || !wants_more(sock, io))
+        return finish(io, 0);
+    *status = IO_POLL;
+    return STEP_BUSY;
+}
+
 static ALWAYS_INLINE enum step receive_once(struct sock *sock, struct io *io,
                                             enum io_status *status)
 {
     if (unlikely(!sock->receive.started) && !stream_start(sock, io->fd, false))
-        return read_as_asked(sock, io);
+        return io->done ? read_rest(sock, io, status) : read_as_asked(sock, io);
     if (unlikely(!io->size))
         return sleep_in_kernel(sock, io, status);
 
@@ -365,6 +385,25 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
 void stream_end_cold_read(struct sock *sock, struct io *io)
 {
     after_kernel_read(sock, io, io->result);
+}
+
+bool stream_receive_batch(struct sock *sock, struct io *io)
+{
+    sock_lock(sock, false);
+    bool whole = stream_is_cold(sock, io->fd);
+    bool open = whole && sock_call_kernel(sock, io, &io->result);
+    if (open && io->result < 0)
+        stream_count(sock, io);
+    for (long i = 0; open && i < io->result; i++) {
+        struct io one = io_of_batch(io, i);
+        stream_count(sock, &one);
+    }
+    sock_unlock(sock, false);
+
+    self.fast_reads += open && io->result > 0;
+    for (long i = 0; open && i < io->result && io_batch(io)[i].msg_len; i++)
+        stream_warm(sock, io->fd, io_batch(io)[i].msg_len);
+    return whole;
 }
 
 long stream_unread(struct sock *sock, int fd)

@@ -35,8 +35,11 @@ static bool run_whole(struct sock *sock, struct io io, struct mmsghdr *messages,
     io.message = &messages->msg_hdr;
     io.size = count;
 
-    bool whole = sock->ops == &datagram_ops && count &&
-                 (io.sending ? datagram_send_batch : datagram_receive_batch)(sock, &io);
+    bool whole = false;
+    if (count && sock->ops == &datagram_ops)
+        whole = (io.sending ? datagram_send_batch : datagram_receive_batch)(sock, &io);
+    else if (count && !io.sending)
+        whole = stream_receive_batch(sock, &io);
     *result = io.result;
     return whole;
 }
@@ -70,8 +73,8 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
     int error = 0;
     long result;
 
-    if (!timeout &&
-        run_whole(sock, (struct io){.fd = fd, .flags = flags}, messages, count, &result))
+    if (run_whole(sock, (struct io){.fd = fd, .flags = flags, .timeout = timeout}, messages, count,
+                  &result))
         return result;
     /* Here the kernel gives a stream's error before its unread bytes. */
     if (sock->ops == &stream_ops && !(flags & MSG_ERRQUEUE))
@@ -81,7 +84,7 @@ long wait_receive_many(struct sock *sock, int fd, struct mmsghdr *messages, unsi
     while (done < count) {
         int these =
             (flags & ~MSG_WAITFORONE) | (done && (flags & MSG_WAITFORONE) ? MSG_DONTWAIT : 0);
-        struct io io = {.fd = fd, .flags = these, .call = IO_MESSAGE};
+        struct io io = {.fd = fd, .flags = these, .call = IO_MESSAGE, .follows = done};
         result = run_message(sock, &io, &messages[done].msg_hdr);
         if (result < 0)
             return done ?: result;

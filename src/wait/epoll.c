@@ -85,6 +85,16 @@ static bool is_closed(const struct round *round)
     return round->set->serial != round->serial;
 }
 
+static void settle_sleep(void *object, uint32_t serial)
+{
+    struct set *set = object;
+
+    set_lock(set);
+    if (set->serial == serial && !--set->sleepers && set->asleep)
+        set_mark_asleep(set, NULL, false);
+    set_unlock(set);
+}
+
 /* Returns with the lock held. If the set was closed meanwhile, the result is the kernel's own. */
 static ALWAYS_INLINE long sleep_on(struct round *round, struct spin *spin, uint64_t timeout)
 {
@@ -104,7 +114,9 @@ static ALWAYS_INLINE long sleep_on(struct round *round, struct spin *spin, uint6
     }
 
     sync_lacking(set);
+    struct debt debt = {settle_sleep, set, round->serial};
     set->sleepers++;
+    debt_incur(debt);
     set_unlock(set);
     if (poll_is_interrupted(spin, call->mask)) {
         result = -EINTR;
@@ -116,10 +128,11 @@ static ALWAYS_INLINE long sleep_on(struct round *round, struct spin *spin, uint6
         result = kernel_wait(call, 0, timeout);
     }
     set_lock(set);
+    bool owed = debt_repay(debt);
     if (is_closed(round))
         return result;
 
-    set->sleepers--;
+    set->sleepers -= owed;
     set->round++;
     if (set->asleep)
         set_mark_asleep(set, NULL, false);
@@ -216,6 +229,8 @@ long wait_epoll(const struct epoll_call *call)
         return kernel_wait(call, 0, timeout);
     if (sock_may_freeze())
         wire_stream_settle();
+
+    debt_check();
 
     struct spin spin = spin_new();
     bool plugged = load_relaxed(&set->plugged);

@@ -145,7 +145,7 @@ static long sleep_on(struct poll *poll, struct spin *spin, uint64_t timeout)
         sock_lock(member->sock, false);
         member->armed = member->sock->serial == member->serial;
         if (member->armed)
-            sock_arm(member->sock, &plan);
+            sock_arm_self(member->sock, &plan);
         sock_unlock(member->sock, false);
     }
     if (plan.grace)
@@ -156,10 +156,10 @@ static long sleep_on(struct poll *poll, struct spin *spin, uint64_t timeout)
     else if (!poll->any_found)
         result = poll_kernel_and_plan(poll->fds, poll->count, &plan, timeout, poll->mask);
 
-    for (struct member *member = poll->members; member < poll->end; member++) {
+    for (struct member *member = poll->end; member-- > poll->members;) {
         sock_lock(member->sock, false);
-        if (member->armed && member->sock->serial == member->serial)
-            sock_disarm(member->sock);
+        if (member->armed)
+            sock_disarm_self(member->sock, member->serial);
         sock_unlock(member->sock, false);
     }
     if (result >= 0)
@@ -329,5 +329,6 @@ static NOINLINE long poll_beside_frozen(struct pollfd *fds, nfds_t count, uint64
 
 long wait_poll(struct pollfd *fds, nfds_t count, uint64_t *timeout, const sigset_t *mask)
 {
+    debt_check();
     return (sock_may_freeze() ? poll_beside_frozen : poll_all)(fds, count, timeout, mask);
 }

@@ -16,6 +16,7 @@ long wait_for_io(struct sock *sock, struct io *io, enum io_status status);
 /* A whole send or receive. */
 static ALWAYS_INLINE long wait_io(struct sock *sock, struct io *io)
 {
+    debt_check();
     /* A fast path makes no call at which a pending cancellation would act. */
     if (sock->promoted)
         pthread_testcancel();

@@ -45,3 +45,56 @@ TEST_ENDS_EACH(error_stays_visible_beside_a_write_back, errors)
         }
     }
 }
+
+static const struct batch {
+    const char *name;
+    bool promoted;
+    time_t timeout_s;
+} batches[] = {{"cold", false, 0}, {"cold_with_timeout", false, 100}, {"promoted", true, 0}};
+
+static const struct batch *batch;
+
+static long receive_two(int fd)
+{
+    char buffer[100];
+    struct iovec iov = {buffer, sizeof buffer};
+    struct mmsghdr messages[2] = {{.msg_hdr = {.msg_iov = &iov, .msg_iovlen = 1}},
+                                  {.msg_hdr = {.msg_iov = &iov, .msg_iovlen = 1}}};
+    struct timespec timeout = {batch->timeout_s, 0};
+
+    return recvmmsg(fd, messages, 2, 0, batch->timeout_s ? &timeout : NULL);
+}
+
+TEST_EACH(error_that_ends_a_batch_is_kept, batches)
+{
+    struct pair pair = row->promoted ? promoted_pair() : tcp_pair();
+    struct call reader;
+
+    batch = row;
+    send_pattern(pair.client, 0, 10);
+    call_block(&reader, receive_two, pair.server);
+    close_with_reset(pair.client);
+    CHECK_EQ(call_finish(&reader), 1);
+    sleep_ms(QUIET_MS);
+    check_error_shows(pair.server, ECONNRESET);
+}
+
+static long receive_whole(int fd)
+{
+    char buffer[100];
+    return recv(fd, buffer, sizeof buffer, MSG_WAITALL);
+}
+
+TEST(error_that_ends_a_whole_read_is_kept)
+{
+    struct pair pair = promoted_pair();
+    struct call reader;
+
+    set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
+    send_unread(pair.client, 0, 10);
+    call_block(&reader, receive_whole, pair.server);
+    close_with_reset(pair.client);
+    CHECK_EQ(call_finish(&reader), 10);
+    sleep_ms(QUIET_MS);
+    check_error_shows(pair.server, ECONNRESET);
+}

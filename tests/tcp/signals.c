@@ -176,26 +176,27 @@ static long wait_until_jump(int fd)
 
 TEST_EACH(signal_handler_jumps_out_of, waiters)
 {
-    struct pair pair = promoted_pair();
     struct call call;
     jumping_wait = row->wait;
     on_signal(SIGUSR1, jump_out, 0);
     for (int spin = 0; spin < 2; spin++) {
+        struct pair pair = promoted_pair();
         start_waiting(&call, wait_until_jump, pair.server, spin);
         pthread_kill(call.thread, SIGUSR1);
         CHECK_EQ(call_finish(&call), 0);
         recv_pattern(pair.client, 0, 10);
         send_pattern(pair.client, 0, 10);
         recv_pattern(pair.server, 0, 10);
+        prove_fast(pair.client, pair.server);
+        OK(close(pair.server));
+        recv_end_of_stream(pair.client);
     }
-    OK(close(pair.server));
-    recv_end_of_stream(pair.client);
 }
 
 TEST_EACH(signal_of_cancellation_ends, waiters)
 {
-    struct pair pair = promoted_pair();
     for (int spin = 0; spin < 2; spin++) {
+        struct pair pair = promoted_pair();
         struct call call;
         void *result;
         start_waiting(&call, row->wait, pair.server, spin);
@@ -204,9 +205,94 @@ TEST_EACH(signal_of_cancellation_ends, waiters)
         CHECK(result == PTHREAD_CANCELED);
         send_pattern(pair.client, 0, 10);
         recv_pattern(pair.server, 0, 10);
+        prove_fast(pair.client, pair.server);
+        OK(close(pair.server));
+        recv_end_of_stream(pair.client);
     }
-    OK(close(pair.server));
-    recv_end_of_stream(pair.client);
+}
+
+static void cancel(struct call *call)
+{
+    CHECK_EQ(pthread_cancel(call->thread), 0);
+    CHECK_EQ(pthread_join(call->thread, NULL), 0);
+}
+
+TEST(cancelled_read_lets_a_cold_socket_be_promoted)
+{
+    struct pair pair = tcp_pair();
+    struct call reader;
+    call_block(&reader, wait_in_recv, pair.server);
+    cancel(&reader);
+    promote_pair(pair.client, pair.server);
+}
+
+TEST(cancelled_send_leaves_the_stream_whole_and_fit_for_promotion)
+{
+    struct pair pair = promoted_pair();
+    struct call sender;
+    char buffer[4096];
+    uint64_t received = 0;
+    call_block(&sender, send_too_much, pair.client);
+    cancel(&sender);
+    for (int queued = 1; queued || unread_bytes(pair.server);) {
+        ssize_t got = recv(pair.server, buffer, sizeof buffer, MSG_DONTWAIT);
+        pattern_check(buffer, received, got < 0 ? 0 : (size_t)got);
+        received += got < 0 ? 0 : (uint64_t)got;
+        OK(ioctl(pair.client, TIOCOUTQ, &queued));
+    }
+    CHECK_GE(received, 1);
+    prove_fast(pair.client, pair.server);
+}
+
+static struct pollfd crowd[8];
+
+/* The thread that jumps goes on living, and uses its sockets again. */
+TEST(jump_out_of_a_poll_leaves_each_socket_its_lane)
+{
+    struct pair pairs[COUNT_OF(crowd)];
+    for (size_t i = 0; i < COUNT_OF(crowd); i++) {
+        pairs[i] = promoted_pair();
+        crowd[i] = (struct pollfd){pairs[i].server, POLLIN, 0};
+    }
+    on_signal(SIGUSR1, jump_out, 0);
+    if (sigsetjmp(landing, 1) == 0) {
+        if (OK(fork()) == 0) {
+            sleep_ms(QUIET_MS);
+            await_asleep(getppid());
+            _exit(kill(getppid(), SIGUSR1));
+        }
+        FAIL("the wait returned %d", poll(crowd, COUNT_OF(crowd), -1));
+    }
+    for (size_t i = 0; i < COUNT_OF(crowd); i++)
+        prove_fast(pairs[i].client, pairs[i].server);
+}
+
+static long read_100(int fd)
+{
+    char buffer[100];
+    return recv(fd, buffer, sizeof buffer, MSG_WAITALL);
+}
+
+static const struct {
+    const char *name;
+    bool retreats;
+} whole_reads[] = {{"promoted", false}, {"after_a_retreat", true}};
+
+TEST_EACH(signal_makes_a_whole_read_return_its_count, whole_reads)
+{
+    struct pair pair = promoted_pair();
+    struct call reader;
+    on_signal(SIGUSR1, count_signal, SA_RESTART);
+    set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
+    send_unread(pair.client, 0, 10);
+    call_block(&reader, read_100, pair.server);
+    if (row->retreats) {
+        CHECK(fdopen(pair.server, "w"));
+        send_pattern(pair.client, 10, 10);
+    }
+    WAIT_UNTIL(!unread_bytes(pair.server));
+    WAIT_UNTIL((pthread_kill(reader.thread, SIGUSR1), call_done(&reader)));
+    CHECK_EQ(call_finish(&reader), row->retreats ? 20 : 10);
 }
 
 static int handler_fd;
