@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,7 @@ TIMES = ((1e6, "ms"), (1e3, "µs"), (1.0, "ns"))
 FIGURES: dict[str, tuple[Sequence[tuple[float, str]], bool]] = {
     "median": (TIMES, True),
     "tail": (TIMES, True),  # the 99.9th percentile
+    "other": (TIMES, True),  # a second receiver's median
     "time": (TIMES, True),
     "rate": (((1e6, "M/s"), (1e3, "k/s"), (1.0, "/s")), False),
     "bits": (((1e9, "Gbit/s"), (1e6, "Mbit/s")), False),
@@ -57,6 +59,7 @@ class Row:
     against: Sequence[Against] = field(default=(Against("kernel"),))
     options: tuple[str, ...] = ()
     rounds: int = 3
+    at_once: bool = False  # see side_by_side()
 
 
 def digits(value: float) -> str:
@@ -88,14 +91,17 @@ def are_alike(distance: float, other: float) -> bool:
     return 0 < max(distance, other) < 1.6 * min(distance, other)
 
 
-def sample(measure: Measure, options: tuple[str, ...] | None) -> Sample:
-    """Each has a new network namespace, free of the last one's ports and settings.
-
-    Its "distance" is 0 if the cores moved. A measure that is slow to begin gives its own first."""
+def apart(measure: Measure, options: tuple[str, ...] | None) -> Sample:
+    """In a new network namespace, free of the last one's ports and settings."""
     assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0, "cannot make a network namespace"
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with Stage(None if options is None else Run.build, options or ()) as stage:
-        taken = {"distance": core_distance()} | measure(stage)
+        return measure(stage)
+
+
+def sample(measure: Measure, options: tuple[str, ...] | None) -> Sample:
+    """Its "distance" is 0 if the cores moved. A measure that is slow to begin gives its own."""
+    taken = {"distance": core_distance()} | apart(measure, options)
     after = core_distance()
     return taken | {"distance": after if are_alike(taken["distance"], after) else 0}
 
@@ -135,6 +141,21 @@ def take_turns(sides: Sequence[Side], rounds: int) -> list[list[Sample]]:
     return kept if all(kept) else [[each | {"distance": 0} for each in side] for side in samples]
 
 
+def side_by_side(sides: Sequence[Side], rounds: int) -> list[list[Sample]]:
+    """For work that is mostly asleep. Its latency is that of waking a core, which the host changes
+    by a third from one second to the next, so the sides run at the same time."""
+    samples: list[list[Sample]] = [[] for _ in sides]
+    with ProcessPoolExecutor(len(sides)) as pool:
+        for _ in range(1 if Run.quick else rounds):
+            for side, taken in zip(samples, pool.map(apart, *zip(*sides))):
+                side.append(taken | {"distance": 0})
+    return samples
+
+
+def show_cores(taken: Sample) -> str:
+    return f"{taken['cores']:.{1 if taken['cores'] > 0.1 else 3}f}" if "cores" in taken else ""
+
+
 def show_distance(taken: Sample) -> str:
     return show("time", taken["distance"]) if taken["distance"] else "varied"
 
@@ -149,21 +170,19 @@ def measure_row(row: Row, last: dict[Side, Sample]) -> list[list[str]]:
              *((other.measure or row.measure, other.options) for other in row.against)]
     if not all(side in last for side in sides):
         last.clear()
-        last.update(zip(sides, map(medians, take_turns(sides, row.rounds))))
-
-    def cores(taken: Sample) -> str:
-        return f"{taken['cores']:.1f}" if "cores" in taken else ""
+        method = side_by_side if row.at_once else take_turns
+        last.update(zip(sides, map(medians, method(sides, row.rounds))))
 
     ours = last[sides[0]]
     lines = []
-    first = [row.title, show_distance(ours), show(row.figure, ours[row.figure]), cores(ours),
+    first = [row.title, show_distance(ours), show(row.figure, ours[row.figure]), show_cores(ours),
              f"{ours['fast']:.0%}" if "fast" in ours else ""]
     for other, side in zip(row.against, sides[1:]):
         theirs = last[side][other.figure or row.figure]
         ratio = speedup(row.figure, ours[row.figure], theirs)
         goal = f"{other.goal:.3g}x: {'met' if ratio >= other.goal else '**missed**'}" \
             if other.goal else ""
-        lines.append([*first, other.label, show(row.figure, theirs), cores(last[side]),
+        lines.append([*first, other.label, show(row.figure, theirs), show_cores(last[side]),
                       f"{digits(ratio)}x", goal])
         first = [""] * len(first)
     return lines

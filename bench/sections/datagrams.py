@@ -39,6 +39,7 @@ class Feed:
     pinned: bool = True
     loses_nothing: bool = True  # under Shunt
     sleepers: int = 0  # among the subscribers, from the last
+    own_cpu: bool = False  # the first subscriber's, in place of the machine's
 
     def start(self, stage: Stage, program: str, options: str, core: int,
               sleeps: bool = False) -> Process:
@@ -57,8 +58,11 @@ class Feed:
         reports = [stage.finish(subscriber).decode() for subscriber in subscribers]
         if stage.prefix and self.loses_nothing:
             assert all(report.count("missed 0  out of order 0") == 2 for report in reports), reports
+        if self.own_cpu:
+            seen["cores"] = number("cpu NUMBER", reports[0]) / 100
         return seen | {"rate": sum(number("rate NUMBER", report) for report in reports),
                        "median": number("median NUMBER", reports[0]),
+                       "other": number("median NUMBER", reports[-1]),
                        "time": number("each send NUMBER", sent)}
 
 
@@ -88,8 +92,10 @@ ROWS = [
         [Against("kernel", goal=1)], rounds=1),
     Row("sleeper", "20,000/s to two members of which one sleeps: the other's latency", "median",
         Feed(PACED, ("", ""), sleepers=1),
-        [Against("kernel", goal=1), Against("Shunt, no sleeper", Feed(PACED), options=())],
-        rounds=1),
-    Row("sparse", "a datagram every 10 ms, latency", "median",
-        Feed("-r 100", groups=1, interval=2), [Against("kernel", goal=0.95)]),
+        [Against("kernel", goal=1), Against("Shunt, no sleeper", Feed(PACED), options=())]),
+    Row("slept", "the same: the latency of the one that sleeps", "other",
+        Feed(PACED, ("", ""), sleepers=1), [Against("kernel", goal=1)]),
+    Row("sparse", "a datagram every 10 ms: latency, and the subscriber's CPU", "median",
+        Feed("-r 100", groups=1, interval=2, own_cpu=True), [Against("kernel", goal=0.95)],
+        rounds=5, at_once=True),
 ]

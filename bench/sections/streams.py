@@ -1,10 +1,17 @@
 """TCP on one host, by the usual benchmark tools."""
 
-from rows import Against, Row, Workload, floor
+from rows import Against, Row, Sample, Workload, floor
+from stage import Stage
 from tools import Iperf3, Sockperf, Ucx
 
 LATENCY = ("--profile", "latency")
 PINGPONG, SPINNING = Sockperf("pp"), Sockperf("pp", "--nonblocked")
+
+
+def watched(stage: Stage) -> Sample:
+    stage.start(stage.prefix[0], "stat", "--interval", "0.1", plain=True)
+    return Workload("")(stage)
+
 
 ROWS = [
     Row("pingpong", "sockperf ping-pong, 64 B, median", "median", PINGPONG,
@@ -20,6 +27,8 @@ ROWS = [
         Workload("wait=epoll idle=10000"),
         [Against("Shunt, none idle", Workload("wait=epoll"), 1 / 1.3, options=()),
          Against("kernel")]),
+    Row("watched", "ping-pong while `shunt stat` reads it ten times a second", "median", watched,
+        [Against("Shunt, unwatched", Workload(""), 0.95, options=())], rounds=5),
     Row("throughput", "sockperf throughput, 64 B", "rate", Sockperf("tp"),
         [Against("kernel"), Against("UCX tag_bw", Ucx("tag_bw", 12_000_000), 1.5),
          floor("test=stream")], rounds=2),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from hosts import SHARED, Across
-from rows import (Measure, Run, Sample, Workload, digits, markdown, medians, show, show_distance,
-                  speedup, take_turns)
+from rows import (Measure, Run, Sample, Workload, digits, markdown, medians, show, show_cores,
+                  show_distance, side_by_side, speedup, take_turns)
 
 LEAST = 0.95
 WIRE = "wire: "
@@ -33,7 +33,8 @@ def tcp_cells() -> list[str]:
     cells += [f"test={test} wait={wait} threads={threads} connections={threads * each} size=700"
               for test, (wait, each), threads in product(TESTS, (("block", 1), ("epoll", 5)),
                                                          (2, 4, 8))]
-    cells += [f"wait={wait} gap={gap} warm={max(gap // 500, 100)} time={max(gap // 100, 200)}"
+    cells += [f"wait={wait} gap={gap} warm={max(gap // 500, 100)} "
+              f"time={min(max(gap // 5, 200), 5000)}"
               for wait, gap in product(("block", "epoll"), (3, 30, 150, 1000, 10000, 100000))]
     return cells
 
@@ -43,6 +44,7 @@ def udp_cells() -> list[str]:
              for test, wait, send in product(TESTS, ("block", "poll", "edge"), SENDS[:3])]
     cells += [f"test={test} size={size}" for test, size in product(TESTS, (1, 9001, 65507))]
     cells += ["wait=epoll connections=100", "threads=4 connections=4", "gap=30", "gap=1000"]
+    cells += ["wait=epoll connections=1000 warm=2500"]
     return [f"protocol=udp {cell}" for cell in cells]
 
 
@@ -73,8 +75,8 @@ class Cell:
     def line(self) -> list[str]:
         axes = " ".join(word for word in self.axes.split() if not word.startswith("time="))
         return [f"`{axes}`", show_distance(self.shunt), show(self.figure, self.shunt[self.figure]),
-                f"{self.shunt['cores']:.1f}", f"{self.shunt['fast']:.0%}",
-                show(self.figure, self.kernel[self.figure]), f"{self.kernel['cores']:.1f}",
+                show_cores(self.shunt), f"{self.shunt['fast']:.0%}",
+                show(self.figure, self.kernel[self.figure]), show_cores(self.kernel),
                 f"{digits(self.ratio)}x"]
 
 
@@ -88,15 +90,16 @@ def measure(axes: str, rounds: int) -> Cell:
 
     sides = [(work(axes), SHARED if WIRE in axes else ()),
              (work(re.sub(r"warm=\d{4,}", "warm=500", axes)), None)]
-    return Cell(axes, *map(medians, take_turns(sides, rounds)))
+    method = side_by_side if re.search(r"gap=\d{5}", axes) else take_turns
+    return Cell(axes, *map(medians, method(sides, rounds)))
 
 
 def report() -> str:
-    """One short look at a cell is noisy, so those that come out slow get three longer ones."""
+    """One short look at a cell is noisy, so those that come out slow get five longer ones."""
     cells = []
     for axes in tcp_cells() + udp_cells() + wire_cells():
         cell = measure(axes, 1)
-        cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 3))
+        cells.append(cell if cell.ratio > 1 or Run.quick else measure(axes, 5))
         print(markdown([cells[-1].line()]), end="", flush=True)
     cells.sort(key=lambda cell: cell.ratio)
     ratios = [cell.ratio for cell in cells]
