@@ -22,7 +22,9 @@ int capset(cap_user_header_t header, const struct __user_cap_data_struct *data);
 
 void before_exec(void)
 {
+    process.executing = table_end && process_is_self();
     table_hand_over_all(false);
+    process.executing = false;
     service_quiesce(false);
 }
 

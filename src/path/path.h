@@ -136,6 +136,11 @@ struct stream_view {
     enum view_state state;
 };
 
+static ALWAYS_INLINE size_t view_size(const struct stream_view *view)
+{
+    return view->spans[0].iov_len + view->spans[1].iov_len;
+}
+
 enum retreat_result {
     RETREAT_DONE,     /* the kernel has everything */
     RETREAT_PENDING,  /* ask again */
@@ -214,6 +219,11 @@ struct stream_path {
 
     /* Both. Takes one step back to the kernel. `fd` is -1 if the socket was closed unseen. */
     enum retreat_result (*retreat)(struct flow *flow, int fd);
+    /* Optional. Both, when a retreat cannot finish; it may wait a moment. Gives the real socket all
+     * its unread bytes and then the end of the stream, or with `reset` an error. That ends the
+     * connection, so unless it is `forced` it does so only if nobody has the other end. Returns
+     * whether the retreat can now finish. */
+    bool (*replay)(struct flow *flow, int fd, bool forced, bool reset);
     /* Both, in a fork child. Keeps only what is needed to retreat and to read stranded bytes. */
     void (*inherit)(struct flow *flow);
     /* Both. Frees the flow in any state. */

@@ -11,6 +11,7 @@ struct process {
     int pid;
     bool sandboxed; /* the program installed a seccomp filter: make no call of our own */
     bool exiting;
+    bool executing;    /* it is handing its sockets to the program that replaces it */
     bool lends_memory; /* it has called vfork(), or clone() to the same effect */
     bool cpu_limited;  /* its quota is too small to spin on */
 };

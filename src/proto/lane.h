@@ -36,6 +36,13 @@ enum lane_attention {
     LANE_USE_KERNEL = LANE_ASLEEP | LANE_PARKED | LANE_REVOKED,
 };
 
+/* Who is writing back. It is the reader only in a rescue. */
+enum lane_mover {
+    LANE_NOBODY,
+    LANE_SENDER,
+    LANE_READER,
+};
+
 /* Two cache lines apart, since processors fetch them in pairs. */
 #define LANE_GROUP _Alignas(2 * CACHE_LINE)
 
@@ -46,10 +53,12 @@ struct lane {
     uint64_t kernel_sent_at_claim;
     uint64_t written_back;
     uint32_t status;
+    int32_t descriptor; /* of its socket, for a rescue */
 
     /* The reader's, but for a claim. */
     LANE_GROUP uint64_t head;
     uint64_t kernel_read;
+    uint32_t mover;
 
     /* Seldom written, so that the sender can read it after every message. */
     LANE_GROUP uint32_t attention;

@@ -71,6 +71,7 @@ static void abandon(struct sock *sock, int fd, bool surely)
         sock_change_begin(sock);
         sock->ops->abandon(sock, fd, surely);
         sock_change_end(sock);
+        sock_leave(sock, sock->leaving);
     }
     lock_release(&table_lock);
 }
@@ -205,8 +206,15 @@ static void hand_over(struct file *file, int fd, int cause)
 {
     struct sock *sock = sock_of(file);
 
-    if (sock_use(fd) == sock && sock_pin(sock, fd, (enum reason)cause) == RETREAT_STRANDED)
-        abandon(sock, fd, cause != REASON_INHERITED);
+    if (sock_use(fd) != sock)
+        return;
+
+    enum retreat_result result = sock_pin(sock, fd, (enum reason)cause);
+    bool surely = cause != REASON_INHERITED || (process.executing && !sock_is_shared(sock));
+    /* A sender that has not written back by now could yet be killed, and its stream would then seem
+     * to end cleanly. A lent socket's bytes are safe with a keeper. */
+    if (result == RETREAT_STRANDED || (result == RETREAT_PENDING && surely && !sock->lent))
+        abandon(sock, fd, surely);
 }
 
 static const struct file_ops sock_file_ops = {before_fork, before_close, closed, hand_over};

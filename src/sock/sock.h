@@ -95,7 +95,8 @@ struct sock_ops {
     enum reason (*promote)(struct sock *sock, int fd);
     /* One step towards the kernel. With RETREAT_DONE it has no flow left. */
     enum retreat_result (*retreat)(struct sock *sock, int fd);
-    /* After RETREAT_STRANDED: code that we cannot see may read the socket, or `surely` will. */
+    /* After a retreat that has not finished: code that we cannot see may read the socket, or
+     * `surely` will. */
     void (*abandon)(struct sock *sock, int fd, bool surely);
     /* First use or close in a fork child, hot or not. If hot, only a retreat or close follows. */
     void (*inherit)(struct sock *sock);

@@ -280,6 +280,31 @@ static bool tick(struct sock *sock, uint64_t now)
     return again && !reason;
 }
 
+/* Returns whether the retreat can now finish. */
+static bool replay(struct sock *sock, int fd, bool forced)
+{
+    struct stream *stream = stream_of(sock);
+    struct flow *flow = stream->flow;
+    int error = stream_error(stream);
+
+    if (!flow->path->replay || fd < 0 || sock->receive.in_kernel || stream->abandoned ||
+        process.sandboxed || !flow->path->replay(flow, fd, forced, error && error != EPIPE))
+        return false;
+    stream->error = flow->error = 0;
+    if (stream->send_stopped)
+        sys(shutdown, fd, SHUT_WR);
+    if (sock->file.share)
+        sock->file.share->stranded = false;
+    return true;
+}
+
+/* Whether its unread bytes may be wanted where our flow cannot serve them. */
+static bool has_other_readers(const struct sock *sock)
+{
+    return (sock->pinned && sock->pinned != REASON_SHUTDOWN) || sock_is_shared(sock) ||
+           (sock->file.share && (!sock->file.descriptors || process.exiting));
+}
+
 static enum retreat_result retreat(struct sock *sock, int fd)
 {
     struct stream *stream = stream_of(sock);
@@ -298,6 +323,8 @@ static enum retreat_result retreat(struct sock *sock, int fd)
         stream->quick = sock->send.started = false;
         result = stream->flow->path->retreat(stream->flow, fd);
         stream_restore_options(sock, fd);
+        if (result == RETREAT_STRANDED && has_other_readers(sock) && replay(sock, fd, false))
+            result = RETREAT_DONE;
         /* The stream may have a hole, which must not pass for data or a clean end. */
         if (stream->flow->reason == REASON_PEER_BROKE && result == RETREAT_DONE)
             sys_disconnect(fd);
@@ -321,10 +348,13 @@ static void abandon(struct sock *sock, int fd, bool surely)
         stream->error = ECONNRESET;
     if (!sock->receive.started || stream->abandoned)
         return;
+    fd = checked(stream, fd);
+    if (replay(sock, fd, true))
+        return;
     flow_call(stream->flow, peek, &view);
     /* The reset also drops what the kernel holds, which this process may still want. */
     if (surely || !view.in_kernel) {
-        sys_disconnect(checked(stream, fd));
+        sys_disconnect(fd);
         stream->abandoned = true;
     }
 }

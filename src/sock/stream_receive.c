@@ -22,11 +22,6 @@ enum step {
     STEP_CLOSED, /* the same, and the socket is gone */
 };
 
-static ALWAYS_INLINE size_t span_bytes(const struct stream_view *view)
-{
-    return view->spans[0].iov_len + view->spans[1].iov_len;
-}
-
 static ALWAYS_INLINE enum step finish(struct io *io, long result)
 {
     io_finish(io, result);
@@ -111,7 +106,7 @@ static ALWAYS_INLINE bool read_spans(struct sock *sock, struct io *io,
                                      const struct stream_view *view, bool peeking)
 {
     struct iov_cursor before = io->at;
-    size_t unread = span_bytes(view);
+    size_t unread = view_size(view);
     size_t size = min_u64(min_u64(unread, io->size - io->done), peeking ? SIZE_MAX : CHUNK);
 
     copy_spans(io, view, size);
@@ -146,7 +141,7 @@ static NOINLINE enum step read_older_bytes(struct sock *sock, struct io *io,
     enum step step = after_kernel_read(sock, io, result);
     if (result <= 0 || !(io->flags & MSG_PEEK))
         return step;
-    if (io->done == view->in_kernel && span_bytes(view) && !read_spans(sock, io, view, true)) {
+    if (io->done == view->in_kernel && view_size(view) && !read_spans(sock, io, view, true)) {
         rewind_io(io);
         return STEP_AGAIN;
     }
@@ -158,7 +153,7 @@ static bool is_still_empty(struct flow *flow)
     struct stream_view view;
 
     flow->path->peek(flow, &view);
-    return !span_bytes(&view) && view.state != VIEW_BUSY;
+    return !view_size(&view) && view.state != VIEW_BUSY;
 }
 
 static ALWAYS_INLINE bool wants_more(struct sock *sock, const struct io *io)
@@ -214,10 +209,10 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
             struct stream_view copy = view;
             step = view.state == VIEW_BUSY && !io->may_sleep ? STEP_BUSY
                                                              : read_older_bytes(sock, io, &copy);
-        } else if (span_bytes(&view)) {
+        } else if (view_size(&view)) {
             size_t before = io->done;
             if (read_spans(sock, io, &view, peeking) &&
-                (peeking || (view.state == VIEW_QUIET && io->done - before == span_bytes(&view))))
+                (peeking || (view.state == VIEW_QUIET && io->done - before == view_size(&view))))
                 step = STEP_EMPTY;
         } else if (unlikely(view.state == VIEW_BUSY)) {
             step = STEP_BUSY;
@@ -255,11 +250,11 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
     if (plan.grace)
         await_grace();
     flow->path->peek(flow, &view);
-    if (!io->size && (span_bytes(&view) || (sock->lent && view.state == VIEW_BUSY))) {
+    if (!io->size && (view_size(&view) || (sock->lent && view.state == VIEW_BUSY))) {
         step = finish(io, 0);
     } else if (sock->frozen && !sock_may_block(sock, io)) {
         step = finish(io, -EAGAIN);
-    } else if ((plan.fd_count || plan.nap || io->done || (view.in_kernel && span_bytes(&view))) &&
+    } else if ((plan.fd_count || plan.nap || io->done || (view.in_kernel && view_size(&view))) &&
                !(!io->size && sock->lent && !sock->frozen && is_answered_at_once(sock, io))) {
         *status = IO_POLL;
         step = STEP_BUSY;
@@ -267,7 +262,7 @@ static NOINLINE enum step sleep_in_kernel(struct sock *sock, struct io *io, enum
         /* Its handler would run just before the real call, and so not interrupt it. */
         *status = IO_WAIT;
         step = STEP_BUSY;
-    } else if (!span_bytes(&view)) {
+    } else if (!view_size(&view)) {
         step = read_as_asked(sock, io);
     }
     sock_disarm_self(sock, serial);
@@ -438,6 +433,6 @@ long stream_unread(struct sock *sock, int fd)
         }
         if (start)
             sock_waited(sock, start);
-        return result ?: held + ((uint64_t)held < before.in_kernel ? 0 : (long)span_bytes(&after));
+        return result ?: held + ((uint64_t)held < before.in_kernel ? 0 : (long)view_size(&after));
     }
 }

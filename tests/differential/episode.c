@@ -91,7 +91,7 @@ bool may_hand_over(int actor, int fd)
 {
     const struct end *end = end_at(actor, fd);
 
-    return (!end->bereaved || !end->unread) && (end->kind != UDP || end->unread <= 1);
+    return end->kind != UDP || end->unread <= !end->bereaved;
 }
 
 static const struct {

@@ -76,8 +76,8 @@ struct end *peer_at(int actor, int fd);
 bool has_ended(int actor, int fd);
 /* Finds another actor's descriptor for the peer of this socket. */
 bool find_peer(int actor, int fd, struct op *op);
-/* Known differences: a killed sender's last bytes cannot be handed to code outside Shunt, and
- * unread datagrams not always in their order. */
+/* Known differences: unread datagrams are not always handed on in their order, and a killed
+ * sender's not at all. */
 bool may_hand_over(int actor, int fd);
 
 /* The steps, each of a few ops on or near one socket. These are in traffic.c. */

@@ -92,37 +92,6 @@ TEST_ENDS_EACH(exit_leaves_its_last_bytes_visible_to, waiters)
     recv_end_of_stream(fd);
 }
 
-static const struct {
-    const char *name;
-    bool before_promotion;
-} forks[] = {{"before_promotion", true}, {"after_promotion", false}};
-
-/* A child that never had the lane cannot get its bytes, and must not take that for the end. */
-TEST_ENDS_EACH(killed_senders_bytes_are_not_lost_silently_to_a_child_forked, forks)
-{
-    int fd = row->before_promotion ? ends_connect() : ends_promoted();
-    IN_CHILD (child) {
-        char buffer[UNREAD];
-        if (is_client())
-            _exit(0);
-        await_other_gone();
-        ssize_t got = recv(fd, buffer, sizeof buffer, MSG_WAITALL);
-        if (got == UNREAD || !row->before_promotion || !fast_expected())
-            CHECK_EQ(got, UNREAD);
-        else
-            CHECK_ERRNO(got < 0 ? got : wait_in_recv(fd), ECONNRESET);
-    }
-    if (is_client())
-        CHECK_EQ(reap(child), 0);
-    ends_promote(fd);
-    ends_prove_fast(fd);
-    if (is_client()) {
-        send_unread(fd, 0, UNREAD);
-        by_kill();
-    }
-    CHECK_EQ(reap(child), 0);
-}
-
 TEST_ENDS_EACH(exit_with_unread_input_resets, endings)
 {
     int fd = ends_promoted();

@@ -8,13 +8,18 @@
 #include "path/local/netlink.h"
 #include "proc/rendezvous.h"
 
+int diag_open(void)
+{
+    return netlink_open(NETLINK_SOCK_DIAG);
+}
+
 int diag_fd(void)
 {
     static uint32_t epoch;
     static int fd;
 
     if (epoch != rendezvous_epoch || fd < 0)
-        fd = netlink_open(NETLINK_SOCK_DIAG);
+        fd = diag_open();
     epoch = rendezvous_epoch;
     return fd;
 }
@@ -45,8 +50,8 @@ static void read_socket(const struct nlmsghdr *reply, void *found)
     };
 }
 
-static int find(uint8_t protocol, const struct address *first, const struct address *second,
-                struct diag_socket *found)
+static int find(int diag, uint8_t protocol, const struct address *first,
+                const struct address *second, struct diag_socket *found)
 {
     struct inet_diag_req_v2 request = {
         .sdiag_family = address_is_ipv4(first) ? AF_INET : AF_INET6,
@@ -60,23 +65,36 @@ static int find(uint8_t protocol, const struct address *first, const struct addr
     *found = (struct diag_socket){0};
     put_ip(request.id.idiag_src, first);
     put_ip(request.id.idiag_dst, second);
-    return netlink_ask(diag_fd(), SOCK_DIAG_BY_FAMILY, 0, &request, sizeof request, read_socket,
-                       found);
+    return netlink_ask(diag, SOCK_DIAG_BY_FAMILY, 0, &request, sizeof request, read_socket, found);
 }
 
-int diag_find_stream(const struct address *local, const struct address *peer,
+int diag_find_stream(int diag, const struct address *local, const struct address *peer,
                      struct diag_socket *found)
 {
-    int error = find(IPPROTO_TCP, local, peer, found);
+    int error = find(diag, IPPROTO_TCP, local, peer, found);
 
     /* For ends that do not exist the kernel answers with the listener. */
     return error ?: found->peer.port == peer->port ? 0 : -ENOENT;
 }
 
+/* Our own socket must be found too: it may belong to another network namespace than this thread. */
+enum reason diag_find_peer(int diag, const struct stream_ends *ends, struct diag_socket *found)
+{
+    struct diag_socket ours;
+    int error = diag_find_stream(diag, &ends->local, &ends->peer, &ours);
+
+    if (!error)
+        error = diag_find_stream(diag, &ends->peer, &ends->local, found);
+    if (error && error != -ENOENT)
+        return REASON_RESOURCES;
+    return error || ours.cookie != ends->cookie || found->cookie == ours.cookie ? REASON_PEER_REMOTE
+                                                                                : REASON_NONE;
+}
+
 int diag_find_receiver(const struct address *source, const struct address *destination,
                        struct diag_socket *found)
 {
-    return find(IPPROTO_UDP, source, destination, found);
+    return find(diag_fd(), IPPROTO_UDP, source, destination, found);
 }
 
 struct listing {

@@ -1,7 +1,7 @@
-/* Asks the kernel about the sockets of this network namespace. For the rendezvous thread. */
+/* Asks the kernel about the sockets of this network namespace. */
 #pragma once
 
-#include "base/address.h"
+#include "path/path.h"
 
 struct diag_socket {
     uint64_t cookie;
@@ -13,14 +13,21 @@ struct diag_socket {
     bool ipv6;
 };
 
-/* The thread's sock_diag socket, or -errno. */
+/* A new sock_diag socket, or -errno. */
+int diag_open(void);
+
+/* The rendezvous thread's own. */
 int diag_fd(void);
 
 /* Finds the TCP connection with exactly these ends. Returns 0, -ENOENT or another -errno. */
-int diag_find_stream(const struct address *local, const struct address *peer,
+int diag_find_stream(int diag, const struct address *local, const struct address *peer,
                      struct diag_socket *found);
 
-/* The same for the UDP socket that the kernel would give a unicast datagram to. */
+/* Finds the other end of our connection, or says why no lane can lead there. */
+enum reason diag_find_peer(int diag, const struct stream_ends *ends, struct diag_socket *found);
+
+/* On the rendezvous thread: finds the UDP socket that the kernel would give a unicast datagram to.
+ */
 int diag_find_receiver(const struct address *source, const struct address *destination,
                        struct diag_socket *found);
 

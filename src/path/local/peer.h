@@ -10,7 +10,7 @@
 #include "proc/rendezvous.h"
 #include "proc/service.h"
 
-#define LOCAL_VERSION 1
+#define LOCAL_VERSION 2
 
 #define BELL_COUNT 256
 #define BELL_SLOTS (BELL_COUNT * 64)

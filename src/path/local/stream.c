@@ -50,8 +50,8 @@ static struct flow *local_open(int fd, const struct stream_ends *ends, const str
         return NULL;
     fetch_add(&stream_count, 1);
     stream->flow = *header;
-    stream->accepted = ends->accepted;
-    if (local_offer_open(stream, ends))
+    stream->ends = *ends;
+    if (local_offer_open(stream))
         return &stream->flow;
     stream->offer = NULL;
     local_close(&stream->flow);
@@ -89,6 +89,7 @@ const struct stream_path local_stream_path = {
     .due = local_due,
     .tick = local_tick,
     .retreat = local_retreat,
+    .replay = local_replay,
     .inherit = local_inherit,
     .close = local_close,
 };

@@ -1,5 +1,6 @@
 /* A TCP connection on the local path: two lanes in one memfd. stream_meet.c makes it,
- * stream_send.c and stream_receive.c move its bytes, and stream.c ends it. */
+ * stream_send.c and stream_receive.c move its bytes, and stream.c ends it, if need be with
+ * stream_rescue.c or stream_replay.c. */
 #pragma once
 
 #include "base/bulk.h"
@@ -44,7 +45,8 @@ struct receiver {
     uint64_t head, tail, size; /* at the last look, for local_take() */
     uint64_t sent;             /* our own lane's tail then */
     uint64_t looked_at;
-    uint32_t chases; /* looks in a row that found new bytes at once, with none sent in between */
+    uint64_t rescue_at; /* once it is retreating */
+    uint32_t chases;    /* looks in a row that found new bytes at once, with none sent in between */
     int slot;
     bool counting; /* lane->kernel_read is known */
     bool ended;    /* the kernel's stream has */
@@ -55,7 +57,9 @@ struct local_stream {
     struct flow flow;
     struct peer peer;
     struct lanes *lanes;
-    bool accepted;
+    struct stream_ends ends;
+    uint64_t peer_cookie;
+    struct ucred peer_process;
     bool inherited; /* from before a fork: the lanes are another process's to close */
 
     OWN_LINE struct sender out;
@@ -82,10 +86,24 @@ void local_stream_fail(struct local_stream *stream, enum reason reason);
 /* Fails the stream if the peer has retreated or died. */
 void local_stream_check_peer(struct local_stream *stream);
 
-bool local_offer_open(struct local_stream *stream, const struct stream_ends *ends);
+bool local_offer_open(struct local_stream *stream);
 
 /* After this the rendezvous thread leaves the stream alone. */
 void local_offer_withdraw(struct local_stream *stream);
+
+/* What a write-back needs to know. But for the lane, these are the caller's own copies. */
+struct lane_move {
+    struct lane *lane;
+    char *ring;
+    uint64_t tail, size, kernel_sent;
+};
+
+/* For the lane's mover: sends its unread bytes through the sender's socket, and adds what that took
+ * to move->kernel_sent. Returns their count if it took all, or else -errno. */
+long local_move_unread(struct lane_move *move, int fd);
+
+void local_rescue(struct local_stream *stream);
+bool local_replay(struct flow *flow, int fd, bool forced, bool reset);
 
 void local_start_send(struct flow *flow, int fd);
 enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,

@@ -17,6 +17,7 @@ struct offer {
     struct stream_ends ends;
     struct local_stream *stream; /* NULL once withdrawn; under leaf_lock */
     uint64_t peer_cookie;
+    struct ucred peer_process;
     struct lanes *lanes;
     int slot;
     int tries;
@@ -41,6 +42,8 @@ static void report(struct offer *offer, enum flow_state state, enum reason reaso
         int out = !offer->connected, in = !out;
 
         stream->peer = offer->meeting.peer;
+        stream->peer_cookie = offer->peer_cookie;
+        stream->peer_process = offer->peer_process;
         stream->lanes = lanes;
         stream->out = (struct sender){.lane = &lanes->lane[out], .ring = lanes->ring[out]};
         stream->in = (struct receiver){.lane = &lanes->lane[in],
@@ -151,12 +154,13 @@ static enum reason meet(struct offer *offer, int fd)
 {
     struct diag_socket other;
 
-    if (diag_find_stream(&offer->ends.peer, &offer->ends.local, &other) < 0 || !other.inode ||
-        !meeting_is_with(fd, other.uid)) {
+    if (diag_find_stream(diag_fd(), &offer->ends.peer, &offer->ends.local, &other) < 0 ||
+        !other.inode || !meeting_is_with(fd, other.uid)) {
         sys(close, fd);
         return REASON_PEER_USER;
     }
     offer->peer_cookie = other.cookie;
+    offer->peer_process = meeting_credentials(fd);
     return meeting_begin(&offer->meeting, fd, &meeting_ops) ? REASON_NONE : REASON_RESOURCES;
 }
 
@@ -190,24 +194,11 @@ static void make_name(const struct stream_ends *ends, char *name)
     sprintf(name, "tcp/%s/%s", texts[swapped], texts[!swapped]);
 }
 
-/* Our own socket must be found too: it may belong to another network namespace than this thread. */
-static enum reason check_ends(const struct stream_ends *ends)
-{
-    struct diag_socket ours, other;
-    int error = diag_find_stream(&ends->local, &ends->peer, &ours);
-
-    if (!error)
-        error = diag_find_stream(&ends->peer, &ends->local, &other);
-    if (error && error != -ENOENT)
-        return REASON_RESOURCES;
-    return error || ours.cookie != ends->cookie || other.cookie == ours.cookie ? REASON_PEER_REMOTE
-                                                                               : REASON_NONE;
-}
-
 static enum reason seek(struct offer *offer)
 {
     char name[96];
-    enum reason refusal = check_ends(&offer->ends);
+    struct diag_socket other;
+    enum reason refusal = diag_find_peer(diag_fd(), &offer->ends, &other);
     if (refusal)
         return refusal;
 
@@ -250,7 +241,7 @@ static void run(struct job *job)
     }
 }
 
-bool local_offer_open(struct local_stream *stream, const struct stream_ends *ends)
+bool local_offer_open(struct local_stream *stream)
 {
     struct offer *offer = heap_get(&offers);
     if (!offer)
@@ -259,7 +250,7 @@ bool local_offer_open(struct local_stream *stream, const struct stream_ends *end
     *offer = (struct offer){.meeting.source.fd = -1,
                             .listener.fd = -1,
                             .job.run = run,
-                            .ends = *ends,
+                            .ends = stream->ends,
                             .stream = stream,
                             .slot = -1};
     stream->offer = offer;

@@ -2,10 +2,14 @@
 #include <sys/ioctl.h>
 
 #include "path/local/stream.h"
+#include "proc/thread.h"
 
 #define FETCH_AHEAD 2048
 #define CHASING_STREAK 2
 #define CHASING_PAUSE MICROSECOND
+
+/* A sender that takes this long to write back is probably stopped. */
+#define RESCUE_AFTER (100 * MILLISECOND)
 
 /* More is consumed in steps, so that the sender refills meanwhile. */
 #define TAKE_MOST ((size_t)64 * 1024)
@@ -276,7 +280,18 @@ struct bell_pull local_bell(struct flow *flow, bool on)
     return peer_our_bell(&stream->peer, stream->in.slot);
 }
 
-/* Only the sender can move its bytes into the kernel. */
+/* A rescue opens descriptors, so it is for the program's own threads. */
+static void rescue_if_due(struct local_stream *stream)
+{
+    uint64_t now = clock_now(), *due = &stream->in.rescue_at;
+
+    if (*due && (now < *due || self.is_library || life_ended(stream->peer.life)))
+        return;
+    if (*due)
+        local_rescue(stream);
+    *due = now + RESCUE_AFTER;
+}
+
 enum retreat_result local_stop_receive(struct local_stream *stream)
 {
     struct lane *lane = stream->in.lane;
@@ -284,6 +299,8 @@ enum retreat_result local_stop_receive(struct local_stream *stream)
 
     if (!(fetch_or(&lane->attention, LANE_REVOKED) & LANE_REVOKED) && sender_is_unfenced(lane))
         await_grace();
+    rescue_if_due(stream);
+
     bool dead = life_ended(stream->peer.life);
     enum view_state state = look_closely(stream, &look);
     if (!look.unread && !look.claimed && state != VIEW_BUSY)

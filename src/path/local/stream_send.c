@@ -13,6 +13,7 @@
 #define READER_STALL (50 * MICROSECOND)
 #define MOST_PAUSE (16 * MILLISECOND)
 #define SOON (3 * MICROSECOND)
+#define RESCUE_WAIT (200 * MILLISECOND)
 #define SHRINK_AFTER (2 * SECOND)
 
 static void set_status(struct sender *out, uint32_t status)
@@ -43,7 +44,7 @@ static void freeze(struct local_stream *stream, enum reason reason)
 static NOINLINE uint64_t recount(struct local_stream *stream, int fd)
 {
     struct tcp_info info;
-    uint64_t sent = kernel_sent_exactly(fd, stream->accepted, &info);
+    uint64_t sent = kernel_sent_exactly(fd, stream->ends.accepted, &info);
 
     stream->out.overcount = kernel_sent_by(&info) - sent;
     return sent;
@@ -66,28 +67,36 @@ static int guard(struct local_stream *stream, int fd)
     return 0;
 }
 
-/* Returns the bytes that the kernel took, or -errno. */
-static long send_unread(struct local_stream *stream, int fd)
+long local_move_unread(struct lane_move *move, int fd)
 {
-    struct sender *out = &stream->out;
-    int64_t unread = lane_claim(out->lane, out->tail, out->size, out->kernel_sent);
+    int64_t unread = lane_claim(move->lane, move->tail, move->size, move->kernel_sent);
     if (unread <= 0)
         return unread ? -EPROTO : 0;
 
     struct iovec spans[2];
     struct msghdr message = {.msg_iov = spans, .msg_iovlen = 2};
-    uint64_t head = out->tail - (uint64_t)unread;
+    uint64_t head = move->tail - (uint64_t)unread;
 
-    lane_spans(out->ring, out->size, head, (uint64_t)unread, spans);
+    lane_spans(move->ring, move->size, head, (uint64_t)unread, spans);
     long result = sys(sendmsg, fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
     uint64_t taken = result < 0 ? 0 : (uint64_t)result;
 
-    out->kernel_sent += taken;
-    out->limit = out->tail;
-    stream->flow.written_back += taken;
-    store_relaxed(&out->lane->written_back, stream->flow.written_back);
-    lane_unclaim(out->lane, head + taken, out->kernel_sent);
+    move->kernel_sent += taken;
+    store_relaxed(&move->lane->written_back, load_relaxed(&move->lane->written_back) + taken);
+    lane_unclaim(move->lane, head + taken, move->kernel_sent);
     return result >= 0 && result < unread ? -EAGAIN : result;
+}
+
+static long send_unread(struct local_stream *stream, int fd)
+{
+    struct sender *out = &stream->out;
+    struct lane_move move = {out->lane, out->ring, out->tail, out->size, out->kernel_sent};
+    long result = local_move_unread(&move, fd);
+
+    stream->flow.written_back += move.kernel_sent - out->kernel_sent;
+    out->kernel_sent = move.kernel_sent;
+    out->limit = out->tail;
+    return result;
 }
 
 /* most_unread should have left room, but the kernel may be short of memory. */
@@ -104,14 +113,10 @@ static long send_unread_by_force(struct local_stream *stream, int fd)
     return result;
 }
 
-/* Afterwards the lane is empty, frozen, or `refused`, which the tick tries again. */
-static NOINLINE void write_back(struct local_stream *stream, int fd)
+static void write_back_as_mover(struct local_stream *stream, int fd)
 {
     struct sender *out = &stream->out;
 
-    out->refused = false;
-    if ((out->status & LANE_FROZEN) || is_empty(out))
-        return;
     /* A peer that looks dead here cannot read these bytes any more, so look before the state. */
     bool killed =
         life_ended(stream->peer.life) && !(load_acquire(&stream->in.lane->status) & LANE_CLOSED);
@@ -130,6 +135,38 @@ static NOINLINE void write_back(struct local_stream *stream, int fd)
     out->refused = result == -EAGAIN;
     if (result < 0 && !out->refused)
         freeze(stream, result == -EPROTO ? REASON_PEER_BROKE : REASON_SHUTDOWN);
+}
+
+/* Waits for a rescue, and takes over its count, which the guard then checks. */
+static bool become_mover(struct local_stream *stream)
+{
+    struct sender *out = &stream->out;
+
+    for (uint64_t start = 0; !compare_swap(&out->lane->mover, LANE_NOBODY, LANE_SENDER);) {
+        start = start ?: clock_now();
+        if (load_acquire(&out->lane->mover) > LANE_READER || clock_now() - start > RESCUE_WAIT)
+            return false;
+        sys_sleep(50 * MICROSECOND);
+    }
+    if (load_relaxed(&out->lane->attention) & LANE_REVOKED)
+        out->kernel_sent = load_relaxed(&out->lane->kernel_sent) & ~LANE_IN_KERNEL;
+    return true;
+}
+
+/* Afterwards the lane is empty, frozen, or `refused`, which the tick tries again. */
+static NOINLINE void write_back(struct local_stream *stream, int fd)
+{
+    struct sender *out = &stream->out;
+
+    out->refused = false;
+    if ((out->status & LANE_FROZEN) || is_empty(out))
+        return;
+    if (!become_mover(stream)) {
+        freeze(stream, REASON_PEER_BROKE);
+        return;
+    }
+    write_back_as_mover(stream, fd);
+    store_release(&out->lane->mover, LANE_NOBODY);
 }
 
 static void ring_for_kernel(struct local_stream *stream)
@@ -235,7 +272,8 @@ static enum send_result await_reader(struct sender *out)
 static NOINLINE enum send_result make_room(struct local_stream *stream, size_t wanted)
 {
     struct sender *out = &stream->out;
-    uint64_t unread = out->tail - load_acquire(&out->lane->head), most = window(out, wanted);
+    uint64_t unread = out->tail - (load_acquire(&out->lane->head) & ~LANE_CLAIM);
+    uint64_t most = window(out, wanted);
 
     if (unread > out->size)
         freeze(stream, REASON_PEER_BROKE);
@@ -312,6 +350,8 @@ static NOINLINE enum send_result send_in_steps(struct local_stream *stream, int 
 
     /* An unseen write must find the reader told of all that came before it. */
     more &= !guarded;
+    if (out->lane->descriptor != fd)
+        store_relaxed(&out->lane->descriptor, fd);
     while (size) {
         uint32_t attention = load_acquire(&out->lane->attention);
         if ((attention & LANE_REVOKED) || life_ended(stream->peer.life)) {
