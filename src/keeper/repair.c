@@ -348,9 +348,10 @@ static struct tcp_queue checked_queue(const struct tcp_queue *shared, uint32_t s
     struct tcp_queue queue = *shared;
 
     compiler_fence();
-    queue.size = size;
+    if (queue.size > size || __builtin_popcount(queue.size) != 1)
+        queue.size = size;
     queue.offset = (uint32_t)offset;
-    queue.tail = queue.head + min_u64(tcp_queued(&queue), size);
+    queue.tail = queue.head + min_u64(tcp_queued(&queue), queue.size);
     return queue;
 }
 

@@ -344,6 +344,8 @@ __attribute__((flatten)) enum io_status stream_receive(struct sock *sock, struct
     if (unlikely(io->flags & (MSG_OOB | MSG_ERRQUEUE | MSG_PEEK)) &&
         receive_unusually(sock, io) == IO_DONE)
         return IO_DONE;
+    if (unlikely(!io->size) && sock->frozen)
+        wire_stream_settle();
 
     sock_lock(sock, false);
     bool stale = unlikely(!process_is_clean()) && is_stale(sock, io);

@@ -65,6 +65,9 @@ void step_send(int actor, int fd)
     /* How much of a long one is accepted before a reset comes back is a matter of timing. */
     if (op.call == CALL_SENDFILE && has_ended(actor, fd))
         op.size %= 60000;
+    /* So is what a cork holds: a socket that the wire has handed back has smaller segments. */
+    if (op.call >= CALL_SENDFILE && is_on_detour() && has_ended(actor, fd))
+        op.size %= 30000;
     if (kind == UDP && op.call > CALL_SENDMMSG && op.call < CALL_SEND_SYSCALL)
         op.call = CALL_SEND;
     if (kind == UNIX) {

@@ -124,6 +124,9 @@ void worlds_end(void)
 void post(enum world world, const struct op *op)
 {
     struct mailbox *mailbox = &mailboxes[world][op->actor];
+    /* A segment that a dying program has not yet looked at counts as still on its way. */
+    if (op->call == CALL_EXIT && world == SHUNT && is_on_detour())
+        usleep(60000);
     mailbox->op = *op;
     mailbox->op.never_block = world == KERNEL;
     if (world == KERNEL)

@@ -164,6 +164,47 @@ TEST(cork_holds_a_short_segment_for_200_ms)
     CHECK_EQ(sent[0].size, 10);
 }
 
+/* Sends large packets, each acknowledged but the last, and returns how much was written. */
+static uint32_t stream_out(uint32_t least)
+{
+    uint32_t written = 0;
+
+    tcp->options.no_delay = false;
+    tcp->options.burst_limit = 45 * MSS;
+    tcp->cubic.window = tcp->cubic.threshold = 1 << 19;
+    tcp->recovery.min_rtt = MICROSECOND;
+    for (; written <= least; written += 45 * MSS) {
+        INPUT(.ack = written, .window = 60000);
+        CHECK_EQ(write_bytes(45 * MSS), 1);
+    }
+    return written;
+}
+
+TEST(the_rest_of_a_large_write_waits_only_in_a_long_stream)
+{
+    begin();
+    uint32_t written = stream_out(1 << 20);
+    CHECK_EQ(write_bytes(2 * MSS), 0);
+    CHECK_EQ(write_bytes(44 * MSS), 1);
+    CHECK_EQ(sent[0].size, 45 * MSS);
+    CHECK_EQ(await_deadline(), 50 * MICROSECOND);
+    CHECK_EQ(output(), 1);
+
+    INPUT(.ack = written, .size = 1, .window = 60000);
+    CHECK_EQ(write_bytes(45 * MSS), 1);
+    CHECK_EQ(write_bytes(2 * MSS), 1);
+}
+
+TEST(the_ring_follows_what_is_unacknowledged)
+{
+    begin();
+    stream_out(1 << 20);
+    CHECK_LE(tcp->send.queue.size, 1 << 17);
+    for (int i = 0; i < 8; i++)
+        write_bytes(45 * MSS);
+    CHECK_EQ(tcp->send.queue.size, 1 << 20);
+}
+
 TEST(timeouts_back_off_until_the_stall_limit)
 {
     begin();

@@ -1,7 +1,7 @@
 include(../wire/hosts.cmake)
 
 shunt_test_program(wire_relay relay.c)
-shunt_test_program(wire_tcp_cases hosts.c faults.c changes.c)
+shunt_test_program(wire_tcp_cases hosts.c faults.c changes.c endings.c)
 add_dependencies(wire_tcp_cases wire_relay)
 target_compile_definitions(wire_tcp_cases PRIVATE RELAY_PROGRAM="$<TARGET_FILE:wire_relay>"
                            SHUNT_PROGRAM="$<TARGET_FILE:shunt>")

@@ -22,4 +22,4 @@ rule add priority 2 lookup local
 rule del priority 0
 END
 TEST_NETWORK=$(readlink /proc/self/ns/net) TEST_PATH=wire TEST_SHUNT=both \
-    exec "$1" run --wire in,out --paths wire -- "${@:2}"
+    exec "$1" run --wire "in:${TEST_ATTACH:-shared},out:${TEST_ATTACH:-shared}" --paths wire -- "${@:2}"

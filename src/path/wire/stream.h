@@ -19,6 +19,7 @@ struct wire_stream {
     bool cork;       /* the program's option; the engine's also stands for MSG_MORE */
     struct connection *connection; /* NULL until it is taken over */
     uint64_t deadline;             /* the engine's */
+    uint64_t last_fin;             /* the start and size of the last one among the leftovers */
     uint64_t now;                  /* the last time that it was told */
     struct wire_route route;
 

@@ -178,6 +178,15 @@ static void keep_leftover(struct wire_stream *stream, const struct packet *packe
     store_release(&connection->leftovers_used, used + (uint32_t)sizeof size + size);
 }
 
+/* The peer repeats a FIN that we are slow to answer. The kernel would acknowledge each, and the
+ * second ACK could draw a reset from a peer that has forgotten the connection. */
+static bool repeats_fin(struct wire_stream *stream, const struct segment *segment)
+{
+    uint64_t fin = (uint64_t)segment->seq << 32 | (segment->size + 1);
+
+    return segment->flags & SEGMENT_FIN && exchange(&stream->last_fin, fin) == fin;
+}
+
 static void deliver(struct wire_tap *tap, const struct wire_frame *frame)
 {
     struct wire_stream *stream = stream_of_tap(tap);
@@ -198,7 +207,7 @@ static void deliver(struct wire_tap *tap, const struct wire_frame *frame)
             fetch_add(&ending_count, 1);
         }
     }
-    if (unlikely(!stream->running))
+    if (unlikely(!stream->running) && !repeats_fin(stream, &segment))
         keep_leftover(stream, packet);
     lock_release(&stream->lock);
 }
@@ -296,6 +305,8 @@ void wire_stream_peek(struct flow *flow, struct stream_view *view)
     struct tcp *tcp = &stream->connection->tcp;
     const struct tcp_queue *queue = &tcp->receive.queue;
 
+    if (unlikely(load_relaxed(&tcp->send.deferred)))
+        wire_stream_push(flow, -1);
     wire_stream_advance(stream);
     *view = (struct stream_view){.position = queue->head,
                                  .state = stream->ending ? VIEW_BUSY : VIEW_QUIET};
@@ -342,6 +353,8 @@ void wire_stream_arm(struct flow *flow, struct sleep_plan *plan)
     /* Nothing would tell a writer that the connection has gone back to the kernel. */
     if (flow->reason || !wire_stream_writable(flow))
         sleep_plan_nap(plan, SERVICE_TICK);
+    if (load_relaxed(&stream->connection->tcp.send.deferred))
+        wire_stream_push(flow, -1);
     if (load_relaxed(&stream->connection->tcp.receive.ack_at) != FOREVER)
         wire_stream_run(stream, true);
 }

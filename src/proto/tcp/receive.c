@@ -114,6 +114,7 @@ void receive_data(struct tcp *tcp, const struct segment *segment, uint64_t start
             end = join_islands(tcp, end);
         tcp->counters.bytes_in += end - from;
         store_release(&queue->tail, end);
+        tcp->send.asked_at = tcp->send.queue.tail;
         schedule_ack(tcp, now);
     }
 }

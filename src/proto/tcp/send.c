@@ -4,6 +4,9 @@
 #define CORK_LIMIT (200 * MILLISECOND)
 #define DEVICE_RETRY (100 * MICROSECOND)
 #define BURST_TIME MILLISECOND
+#define LEAST_RING (UINT32_C(16) * 1024)
+#define STREAMING_AFTER (UINT64_C(1) << 20)
+#define DEFER_LIMIT (50 * MICROSECOND)
 
 struct output {
     struct tcp *tcp;
@@ -14,7 +17,7 @@ struct output {
 
 static uint64_t send_limit(const struct tcp *tcp)
 {
-    return min_u64(tcp->options.send_limit, tcp->send.queue.size);
+    return min_u64(tcp->options.send_limit, tcp->send.capacity);
 }
 
 static uint64_t unsent(const struct tcp *tcp)
@@ -34,6 +37,30 @@ bool tcp_writable(const struct tcp *tcp)
            2 * unsent(tcp) < tcp->options.unsent_limit;
 }
 
+/* In a ring of twice the size, each byte lies where it did or one old size further on. */
+static void double_ring(struct tcp *tcp, struct tcp_queue *queue)
+{
+    struct iovec spans[2];
+    bool upper_half = (queue->head - queue->origin) & queue->size;
+
+    tcp_spans(tcp, queue, queue->head, tcp_queued(queue), spans);
+    const struct iovec *moving = &spans[!upper_half];
+    memcpy((char *)moving->iov_base + queue->size, moving->iov_base, moving->iov_len);
+    store_release(&queue->size, 2 * queue->size);
+}
+
+/* A steady stream never lets the ring start again, so only a small ring stays in the cache. */
+static void fit_ring(struct tcp *tcp, struct tcp_queue *queue, size_t adding)
+{
+    uint64_t queued = tcp_queued(queue), offset = (queue->head - queue->origin) & (queue->size - 1);
+
+    while (queued + adding > queue->size)
+        double_ring(tcp, queue);
+    while (queue->size > LEAST_RING && queued + adding <= queue->size / 4 &&
+           offset + queued <= queue->size / 2)
+        store_release(&queue->size, queue->size / 2);
+}
+
 void tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now)
 {
     struct tcp_queue *queue = &tcp->send.queue;
@@ -41,6 +68,7 @@ void tcp_write(struct tcp *tcp, const void *bytes, size_t size, uint64_t now)
     if (!tcp_queued(queue))
         tcp->send.waiting_since = now;
     queue_rewind(queue);
+    fit_ring(tcp, queue, size);
     queue_store(tcp, queue, queue->tail, bytes, size);
     store_release(&queue->tail, queue->tail + size);
 }
@@ -167,6 +195,19 @@ static bool may_send_short(const struct output *out, uint64_t end)
     return tcp->options.no_delay || send->small_end <= send->queue.head;
 }
 
+/* A packet costs much the same whatever its size. So in a long one-way stream of large writes, what
+ * is left of one write waits for the next. */
+static bool should_defer(const struct output *out, uint32_t size)
+{
+    const struct tcp *tcp = out->tcp;
+    const struct tcp_sender *send = &tcp->send;
+
+    return send->bursting && size == unsent(tcp) &&
+           size + tcp->terms.mss <= tcp->options.burst_limit && !tcp->options.no_delay &&
+           !send->forced && send->next != send->queue.head && send->next >= send->push_end &&
+           send->next >= send->asked_at + STREAMING_AFTER && out->now < send->sent_at + DEFER_LIMIT;
+}
+
 static bool send_new(const struct output *out)
 {
     struct tcp *tcp = out->tcp;
@@ -176,6 +217,8 @@ static bool send_new(const struct output *out)
     if (end <= send->next)
         return false;
     uint32_t size = allowance(tcp, end - send->next), rest = size % tcp->terms.mss;
+    if ((send->deferred = should_defer(out, size)))
+        return false;
     if (rest && !may_send_short(out, end)) {
         size -= rest;
         rest = 0;
@@ -183,6 +226,7 @@ static bool send_new(const struct output *out)
     if (!size || !transmit(out, send->next, size))
         return false;
     flights_append(tcp, size, out->now);
+    send->bursting = size > tcp->terms.mss && size > tcp->options.burst_limit / 2;
     if (rest)
         send->small_end = send->next;
     if (!unsent(tcp))
@@ -256,6 +300,7 @@ void tcp_output(struct tcp *tcp, uint64_t now, tcp_emit *emit, void *context)
     if (unlikely(now < send->retry_at))
         return;
     send->retry_at = 0;
+    send->deferred = false;
     if (unlikely(receive_has_sacks(tcp)) && now >= tcp->receive.ack_at)
         send_ack(&out);
     if (unlikely(now >= send->timer_at))
@@ -292,5 +337,7 @@ uint64_t tcp_deadline(const struct tcp *tcp)
 
     if (unlikely(send->corked_at))
         deadline = min_u64(deadline, send->corked_at + CORK_LIMIT);
+    if (send->deferred)
+        deadline = min_u64(deadline, send->sent_at + DEFER_LIMIT);
     return unlikely(send->retry_at) ? send->retry_at : deadline;
 }

@@ -36,7 +36,8 @@ void tcp_init(struct tcp *tcp, const struct tcp_start *start, uint64_t now)
     tcp->cubic.threshold = start->threshold;
 
     send->queue = queue_at(start->send_seq, start->queued, start->send_size, TCP_STATE_SIZE);
-    send->next = send->queue.head;
+    send->capacity = start->send_size;
+    send->next = send->asked_at = send->queue.head;
     send->high = send->next + start->sent;
     send->edge = send->next + start->send_window;
     send->widest_window = start->send_window;

@@ -47,8 +47,8 @@ struct tcp_options {
 
 /* A byte ring. The byte at position P lies at (P - origin) mod size.
  *
- * Each field changes by one store, `tail` only after the bytes are in place and `origin` only while
- * the ring is empty. So the queue is whole after any instruction. */
+ * Each field changes by one store, `tail` and `size` only after the bytes are in place and `origin`
+ * only while the ring is empty. So the queue is whole after any instruction. */
 struct tcp_queue {
     uint64_t head, tail, origin;
     uint32_t size;   /* a power of two */
@@ -86,18 +86,22 @@ struct tcp_sender {
     uint64_t high; /* stored before a packet leaves: the peer has seen nothing beyond it */
     uint64_t edge, edge_seq; /* the end of the peer's window, and the segment that gave it */
     uint32_t widest_window;
+    uint32_t capacity;      /* the most that the queue's size can be */
     uint32_t sacked, lost;  /* bytes in such flights */
     uint32_t first, last;   /* flights[first] up to flights[last] are in use */
     uint64_t small_end;     /* the end of the last short segment, for Nagle's rule */
     uint64_t push_end;      /* bytes before it are not held back */
     uint64_t corked_at;     /* 0 unless the cork holds bytes back */
+    uint64_t asked_at;      /* the queue's tail when data last came in */
     uint64_t sent_at;       /* when data last left */
     uint64_t waiting_since; /* the last progress, or the first byte queued after it */
     uint64_t retry_at;      /* 0 unless the device refused a packet */
     uint64_t timer_at;
     enum tcp_timer timer;
     uint8_t backoff;
-    bool forced; /* one segment may leave whatever the congestion window says */
+    bool forced;   /* one segment may leave whatever the congestion window says */
+    bool bursting; /* the last new data was a large packet */
+    bool deferred; /* the rest waits a moment, to fill the next one */
 };
 
 struct tcp_recovery {
