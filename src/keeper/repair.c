@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "keeper/wire.h"
 
 /* What <linux/tcp.h> leaves to <netinet/tcp.h>, which cannot be included beside it. */
 #define STATE_ESTABLISHED 1
@@ -443,7 +444,7 @@ void repair_replay(const struct frozen *frozen)
     if (address_is_ipv4(&local))
         to.v4 = (struct sockaddr_in){AF_INET, .sin_addr = {local.ip.s6_addr32[3]}};
     to.v4.sin_port = 0;
-    int raw = used ? socket(to.any.sa_family, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_RAW) : -1;
+    int raw = used ? wire_raw_socket(to.any.sa_family) : -1;
     if (raw < 0)
         return;
     for (size_t at = 0; at + sizeof size <= used; at += size) {

@@ -26,7 +26,7 @@ struct attachment {
     struct link link;
     struct bpf_object *object;
     struct wire_shared *shared;
-    int held[2 + 3 * WIRE_DEVICES + 2 * WIRE_QUEUES]; /* to close at the end; a socket first */
+    int held[4 + 3 * WIRE_DEVICES + 2 * WIRE_QUEUES]; /* to close at the end; a socket first */
     unsigned held_count;
     unsigned next_device, next_queue, queue_count;
     struct claim claims[WIRE_SLOTS];
@@ -85,6 +85,10 @@ static int attach(struct attachment *attachment, struct keeper_message *reply)
         if (fds[i] < 0)
             return fds[i];
     }
+    fds[WIRE_FD_LOOP_V4] = hold(attachment, wire_raw_socket(AF_INET));
+    fds[WIRE_FD_LOOP_V6] = hold(attachment, wire_raw_socket(AF_INET6));
+    if (fds[WIRE_FD_LOOP_V4] < 0)
+        return fds[WIRE_FD_LOOP_V4];
     struct wire_shared *shared =
         mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, fds[WIRE_FD_SHARED], 0);
     if (shared == MAP_FAILED)
@@ -101,7 +105,7 @@ static int attach(struct attachment *attachment, struct keeper_message *reply)
         }
     }
     list_append(&attachments, &attachment->link);
-    reply->fd_count = WIRE_OPEN_FDS;
+    reply->fd_count = WIRE_OPEN_FDS - (fds[WIRE_FD_LOOP_V6] < 0);
     return 0;
 }
 

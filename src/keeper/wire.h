@@ -44,6 +44,9 @@ bool wire_kernel_has_tcx(void);
  * device's queue would drop one. */
 int wire_packet_socket(bool for_streams);
 
+/* It sends whole IP packets, and to this host too. */
+int wire_raw_socket(int family);
+
 /* `frames` gets the memory that the socket receives in and sends from. */
 int wire_queue_socket(unsigned ifindex, unsigned queue, int *frames, bool *zero_copy);
 

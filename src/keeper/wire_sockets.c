@@ -3,6 +3,7 @@
 #include <linux/filter.h>
 #include <linux/if_packet.h>
 #include <linux/if_xdp.h>
+#include <netinet/in.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -43,6 +44,11 @@ int wire_packet_socket(bool for_streams)
     /* Sends to this device then need no address. If it has gone, they fail either way. */
     sys(bind, fd, &first, sizeof first);
     return fd;
+}
+
+int wire_raw_socket(int family)
+{
+    return (int)sys(socket, family, SOCK_RAW | SOCK_CLOEXEC, IPPROTO_RAW);
 }
 
 static long register_frames(int fd, int frames)

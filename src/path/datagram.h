@@ -126,6 +126,8 @@ struct datagram_path {
     bool (*due)(struct datagram_flow *flow, uint64_t now, bool *again);
     void (*tick)(struct datagram_flow *flow, int fd, uint64_t now);
 
+    /* Optional; both. Whether a write-back would keep the order, whatever the real socket holds. */
+    bool (*keeps_order)(struct datagram_flow *flow, int fd);
     /* Both. One step back to the kernel: the flow takes nothing new. RETREAT_STRANDED while peek
      * still has datagrams to give. `handing` means that code which cannot peek may read next. */
     enum retreat_result (*retreat)(struct datagram_flow *flow, int fd, bool handing);

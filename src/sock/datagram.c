@@ -164,17 +164,18 @@ static void close_flows(struct sock *sock, int fd, bool shared)
     datagrams->lent = datagrams->sent_fast = false;
 }
 
-/* A write-back lands behind what the kernel holds. A fork child can read the paths itself, and an
- * epoll set is woken by what the kernel holds, so for their sake one is asked for only if that
+/* A write-back may land behind what the kernel holds. A fork child can read the paths itself, and
+ * an epoll set is woken by what the kernel holds, so for their sake one is asked for only if that
  * keeps the order. */
-static bool wants_write_back(const struct sock *sock, int fd)
+static bool wants_write_back(const struct sock *sock, struct datagram_flow *flow, int fd)
 {
     struct pollfd held = {fd, POLLIN, 0};
     enum reason reason = sock->pinned ?: sock->leaving;
 
     if (reason == REASON_SHARED || reason == REASON_EPOLL ||
         (reason == REASON_SHUTDOWN && sock->file.share))
-        return sys(ppoll, &held, 1, &(struct timespec){0}) == 0;
+        return flow->path->keeps_order ? flow->path->keeps_order(flow, fd)
+                                       : sys(ppoll, &held, 1, &(struct timespec){0}) == 0;
     return reason == REASON_HANDED || reason == REASON_INHERITED || reason == REASON_STDIO ||
            reason == REASON_UNSEEN || reason == REASON_CALL;
 }
@@ -185,8 +186,8 @@ static enum retreat_result retreat(struct sock *sock, int fd)
     enum retreat_result worst = RETREAT_DONE;
 
     fd = checked(datagrams, fd);
-    bool handing = fd >= 0 && wants_write_back(sock, fd);
     each_flow (flow, datagrams) {
+        bool handing = fd >= 0 && wants_write_back(sock, flow, fd);
         enum retreat_result result = flow->path->retreat(flow, fd, handing);
         worst = worst == RETREAT_PENDING || result == RETREAT_DONE ? worst : result;
     }

@@ -1,5 +1,6 @@
 /* Closing, forking, exec and death: the port is the kernel's again, and nothing stays attached. */
 #include <fcntl.h>
+#include <net/if.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
@@ -130,6 +131,43 @@ TEST_ENDS(plain_program_gets_unread)
         CHECK_EQ(reap(child), 0);
     }
     udp_burst(fd, server(), 5, 64);
+}
+
+static const struct {
+    const char *name;
+    const struct family *family;
+    const char *setup;
+    bool tied;
+} hosts[] = {
+    {"ipv4", &families[0], "true", false},
+    {"ipv6", &families[1], "true", false},
+    {"strict_rp_filter", &families[0], "sysctl -qw net.ipv4.conf.all.rp_filter=1", false},
+    {"tied_to_the_device", &families[0], "true", true},
+};
+
+/* Every third datagram comes from the server's own host, and so lies in the kernel. */
+TEST_ENDS_EACH(second_epoll_set_gets_unread_in_order, hosts)
+{
+    struct endpoint to = endpoint(row->family->server, PORT);
+    int fd = udp_bind(row->family->any, PORT), near = udp_bind(row->family->any, 0), set = -1;
+    struct epoll_event event = {.events = EPOLLIN};
+
+    shell("%s", row->setup);
+    if (row->tied)
+        set_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX, (int)if_nametoindex("eth0"));
+    udp_warm(fd, row->family->server);
+    for (unsigned number = 0; number < 9; number++, meet())
+        if (is_server() == (number % 3 == 1))
+            udp_send(is_server() ? near : fd, to, number, 64);
+    if (is_client())
+        return;
+    for (int sets = 0; sets < 2; sets++)
+        OK(epoll_ctl(set = OK(epoll_create1(0)), EPOLL_CTL_ADD, fd, &event));
+    for (unsigned number = 0; number < 9; number++) {
+        CHECK_EQ(epoll_wait(set, &event, 1, PATIENCE_MS), 1);
+        udp_expect(fd, number, 64);
+    }
+    udp_expect_none(fd);
 }
 
 TEST_ENDS(descriptors_are_not_the_programs)

@@ -9,6 +9,7 @@
 #include "path/wire/inbox.h"
 #include "path/wire/routes.h"
 #include "path/wire/state.h"
+#include "path/wire/write_back.h"
 #include "proc/process.h"
 
 /* For this long after it turns hot, a socket is checked at every tick for traffic on the wire. */
@@ -382,28 +383,62 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
     flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : REASON_OFF_WIRE;
 }
 
-/* A group's datagrams cannot go back, since every member would get them again. A fork child has yet
- * to get the means to send. */
-static void write_back(struct wire_datagrams *me)
+/* Whether the real socket may hold a datagram that is newer than one of our letters. */
+static bool kernel_has_newer(struct wire_datagrams *me, int fd)
 {
-    if (!inbox_peek(me->inbox, &me->position) || me->socket->device || !routes_can_loop_back())
-        return;
-    for (const struct letter *letter; (letter = inbox_peek(me->inbox, &me->position));) {
-        if (address_is_multicast(&letter->route.destination) ||
-            (!wire.shared && (!process_is_self() || wire_open(false))) ||
-            !routes_loop_back(&letter->route, letter->data, letter->size))
-            return;
-        inbox_take(me->inbox, me->position, letter->size);
+    const struct letter *oldest = inbox_peek(me->inbox, &me->position);
+    struct pollfd entry = {fd, POLLIN, 0};
+
+    if (!oldest || (me->tap.slot && oldest->passed == load_acquire(&me->tap.slot->passed)))
+        return false;
+    sys(ppoll, &entry, 1, &(struct timespec){0});
+    return entry.revents & POLLIN;
+}
+
+static bool keeps_order(struct datagram_flow *flow, int fd)
+{
+    struct wire_datagrams *me = of(flow);
+
+    wire_catch_up(&me->tap);
+    return me->inbox && (!kernel_has_newer(me, fd) || write_back_can_merge(me->socket, fd));
+}
+
+/* A fork child has yet to get the means to send. */
+static bool give_letters(struct wire_datagrams *me, int fd, bool merge)
+{
+    if (!inbox_peek(me->inbox, &me->position))
+        return true;
+    if (!wire.shared && (!process_is_self() || wire_open(false)))
+        return false;
+    uint32_t given =
+        write_back(me->inbox, me->socket, fd, merge, me->kernel_base + me->socket->kernel_reads);
+    me->kernel_base -= given;
+    return given;
+}
+
+/* The tap stays steered until a moment when all is given, so that nothing new overtakes. */
+static void hand_over(struct wire_datagrams *me, int fd)
+{
+    if (me->started)
+        wire_steer(&me->tap);
+    wire_catch_up(&me->tap);
+    bool merge = me->counting && kernel_has_newer(me, fd) && write_back_can_merge(me->socket, fd);
+    for (int round = 0; round < MOST_TRIES; round++) {
+        uint64_t mark = wire_catch_up(&me->tap);
+        if (!give_letters(me, fd, merge && !round) || wire_unsteer_at(&me->tap, mark))
+            break;
     }
+    wire_unsteer(&me->tap);
+    give_letters(me, fd, false);
 }
 
 static enum retreat_result retreat(struct datagram_flow *flow, int fd, bool handing)
 {
     struct wire_datagrams *me = of(flow);
 
-    finish(me, fd);
     if (me->inbox && handing)
-        write_back(me);
+        hand_over(me, fd);
+    finish(me, fd);
     return me->inbox && inbox_peek(me->inbox, &me->position) ? RETREAT_STRANDED : RETREAT_DONE;
 }
 
@@ -435,6 +470,7 @@ const struct datagram_path wire_datagram_path = {
     .bells = bells,
     .due = due,
     .tick = tick,
+    .keeps_order = keeps_order,
     .retreat = retreat,
     .inherit = inherit,
     .close = close_flow,

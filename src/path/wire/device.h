@@ -79,8 +79,10 @@ void wire_unsteer(struct wire_tap *tap);
 /* Delivers what has arrived, for all taps. With nothing there it costs a few loads. */
 void wire_pump(void);
 
-/* wire_pump(), and then also waits for the tap's packets that BPF is still copying. */
-void wire_catch_up(struct wire_tap *tap);
+/* Delivers the tap's packets, waiting for any that BPF is still copying. Returns a mark, with which
+ * wire_unsteer_at() succeeds only if no packet has been taken since. */
+uint64_t wire_catch_up(struct wire_tap *tap);
+bool wire_unsteer_at(struct wire_tap *tap, uint64_t mark);
 
 /* Before a thread sleeps on a steered tap: delivers what has arrived, and adds a descriptor to the
  * plan that only this thread's taps make readable. It fails if too many threads sleep on the wire.

@@ -103,6 +103,12 @@ static enum reason meet_keeper(void)
     bool good = hidden_keep(&wire.datagram_socket, exchange(&reply.fds[WIRE_FD_DATAGRAMS], -1)) &&
                 hidden_keep(&wire.stream_socket, exchange(&reply.fds[WIRE_FD_STREAMS], -1)) &&
                 map_ring(&wire.ring, reply.fds[WIRE_FD_RING], WIRE_RING_SIZE) && shared;
+    for (unsigned i = 0; i < COUNT_OF(wire.loops); i++) {
+        int *loop = &reply.fds[WIRE_FD_LOOP_V4 + i];
+        wire.loops[i].fd = -1;
+        good = good && (WIRE_FD_LOOP_V4 + i >= reply.fd_count ||
+                        hidden_keep(&wire.loops[i], exchange(loop, -1)));
+    }
     keeper_close_fds(&reply);
     if (!good || !open_queues(shared))
         return REASON_RESOURCES;
@@ -134,6 +140,8 @@ enum reason wire_open(bool bells)
             hidden_close(&wire.link);
             hidden_close(&wire.datagram_socket);
             hidden_close(&wire.stream_socket);
+            for (unsigned i = 0; i < COUNT_OF(wire.loops); i++)
+                hidden_close(&wire.loops[i]);
             while (wire.queue_count)
                 hidden_close(&wire.queues[--wire.queue_count].socket);
         }

@@ -1,7 +1,6 @@
 #include "path/wire/routes.h"
 
 #include <fcntl.h>
-#include <linux/if_ether.h>
 
 #include "base/pool.h"
 #include "base/sys.h"
@@ -152,23 +151,4 @@ void routes_forget(struct routes *routes)
     if (routes->table)
         pages_put(routes->table, TABLE_BYTES);
     routes->table = NULL;
-}
-
-bool routes_can_loop_back(void)
-{
-    return !file_has("/proc/sys/net/ipv4/conf/all/rp_filter", "1", 1) &&
-           !file_has("/proc/sys/net/ipv4/conf/lo/rp_filter", "1", 1);
-}
-
-bool routes_loop_back(const struct datagram_route *came, const void *data, size_t size)
-{
-    struct wire_route route = {
-        .ifindex = LOOPBACK_IFINDEX, .device = WIRE_DEVICES, .link_size = ETH_HLEN};
-    uint16_t type = htons(address_is_ipv4(&came->source) ? ETH_P_IP : ETH_P_IPV6);
-
-    memcpy(route.headers + 2 * ETH_ALEN, &type, sizeof type);
-    route.size = (uint8_t)(ETH_HLEN + packet_start(route.headers + ETH_HLEN, IPPROTO_UDP,
-                                                   &came->source, &came->destination));
-    return transmit(&route, came->source.port, came->destination.port,
-                    (struct iov_cursor){&(struct iovec){(void *)data, size}, 0}, size);
 }

@@ -29,8 +29,3 @@ void routes_sent_kernel(struct routes *routes, struct wire_tap *tap, int fd,
 void routes_learn(struct routes *routes, const struct wire_route *route, const struct packet *sent);
 
 void routes_forget(struct routes *routes);
-
-/* Sends a datagram that came from the wire to this host again, by the loopback device. Strict
- * reverse-path filtering would drop it there. */
-bool routes_can_loop_back(void);
-bool routes_loop_back(const struct datagram_route *came, const void *data, size_t size);

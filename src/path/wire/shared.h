@@ -142,6 +142,8 @@ enum wire_open_fd {
     WIRE_FD_RING,
     WIRE_FD_DATAGRAMS, /* these two send */
     WIRE_FD_STREAMS,
+    WIRE_FD_LOOP_V4, /* raw sockets */
+    WIRE_FD_LOOP_V6, /* absent on a host without IPv6 */
     WIRE_OPEN_FDS,
 };
 

@@ -42,7 +42,8 @@ extern struct wire {
         position; /* in the ring; stored under wire_lock, after what lies before is delivered */
     unsigned queue_count;
     struct hidden link, datagram_socket, stream_socket;
-    struct queue *senders[WIRE_DEVICES + 1]; /* a dedicated device's first; the last is lo's */
+    struct hidden loops[2];              /* raw sockets of IPv4 and IPv6, for a write-back */
+    struct queue *senders[WIRE_DEVICES]; /* a dedicated device's first */
 
     /* Under wire_lock. */
     struct wire_tap *to_flush;

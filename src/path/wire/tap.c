@@ -99,10 +99,18 @@ static void settle(struct wire_tap *tap, uint64_t before)
     }
 }
 
-void wire_catch_up(struct wire_tap *tap)
+uint64_t wire_catch_up(struct wire_tap *tap)
 {
-    if (is_claimed(tap))
-        settle(tap, load_acquire(&tap->slot->state));
+    if (!is_claimed(tap))
+        return 0;
+    uint64_t state = load_acquire(&tap->slot->state);
+    settle(tap, state);
+    return state;
+}
+
+bool wire_unsteer_at(struct wire_tap *tap, uint64_t mark)
+{
+    return !is_claimed(tap) || compare_swap(&tap->slot->state, mark, mark & ~(uint64_t)WIRE_OPEN);
 }
 
 void wire_steer(struct wire_tap *tap)
