@@ -106,12 +106,13 @@ class Stage:
         """What `shunt stat` says of each process that runs under Shunt here."""
         return json.loads(self.run(self.prefix[0], "stat", "--json", plain=True))["processes"]
 
+    def carried(self, name: str) -> Any:
+        """The bytes that processes of this name have received by a fast path."""
+        return sum(process["received"]["fast"]["bytes"] for process in self.processes()
+                   if process["name"].startswith(name))
+
     def await_fast(self, name: str, least: int = 1) -> None:
-        """Waits until processes of this name have received so many bytes by a fast path."""
-        def carried() -> Any:
-            return sum(process["received"]["fast"]["bytes"] for process in self.processes()
-                       if process["name"].startswith(name))
-        self.await_stat(lambda: carried() >= least, f"{name} to receive by a fast path")
+        self.await_stat(lambda: self.carried(name) >= least, f"{name} to receive by a fast path")
 
     def await_reason(self, name: str, *reasons: str) -> None:
         """Waits until a process of this name has a socket on the kernel for one of the reasons."""

@@ -29,7 +29,7 @@
     X(STDIO, "stdio", "stdio can reach it", "use read and write, on a descriptor above 2")         \
     X(UNSEEN, "unseen-calls", "the program reaches it by calls that Shunt cannot see",             \
       "use libc's socket calls")                                                                   \
-    X(CALL, "call", "the program used splice, urgent data or another call that needs the kernel",  \
+    X(CALL, "call", "the program spliced from it, or used another call that needs the kernel",     \
       "use plain sends and receives")                                                              \
     X(NO_GAIN, "no-gain", "the kernel was carrying all that it sent anyway",                       \
       "plain sends, and a core for each end")                                                      \

@@ -156,6 +156,10 @@ struct stream_path {
      * holds the socket too, and finishes a retreat that a close does not wait for. */
     bool exclusive;
 
+    /* Optional. Both, in a process with one thread. Says what `open` would only find out with the
+     * library's threads: why there is no peer to meet yet, or REASON_NONE if there may be. */
+    enum reason (*scout)(int fd, const struct stream_ends *ends);
+
     /* Both. Starts to look for the peer; NULL if resources are short. */
     struct flow *(*open)(int fd, const struct stream_ends *ends, const struct flow *header);
 
@@ -186,6 +190,9 @@ struct stream_path {
     /* Sending. Adds what it took to `*sent`. With `more`, the reader need not be told yet. */
     enum send_result (*send)(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
                              bool more, size_t *sent);
+    /* Optional. The same for the bytes in a pipe; with SEND_DONE it may have held fewer. */
+    enum send_result (*send_pipe)(struct flow *flow, int fd, int pipe, size_t size, bool more,
+                                  size_t *sent);
     /* Tells the reader of what was sent with `more`. */
     void (*push)(struct flow *flow, int fd);
     /* Moves unread bytes into the kernel. True means that none is left, and that the caller makes

@@ -21,6 +21,10 @@ long io_rest_of_call(const struct io *io)
     struct iovec pieces[SLICE_PIECES];
     size_t done = 0;
 
+    /* A splice waits for its pipe only until it has moved something. */
+    if (io->transfer)
+        return real(splice)(io->transfer->from, NULL, io->fd, NULL, io->size - io->done,
+                            io->transfer->splice_flags | SPLICE_F_NONBLOCK);
     while (io->done + done < io->size) {
         struct msghdr message = {.msg_iov = pieces};
         size_t size = slice(&at, io->size - io->done - done, &message);

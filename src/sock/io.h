@@ -21,7 +21,7 @@ enum io_call {
     IO_SOCKET,   /* recvfrom, sendto */
     IO_MESSAGE,  /* recvmsg, sendmsg */
     IO_BATCH,    /* recvmmsg, sendmmsg: `message` is the first, and `size` their count */
-    IO_TRANSFER, /* sendfile or splice to the socket: only the kernel has the bytes */
+    IO_TRANSFER, /* sendfile or splice to the socket: the bytes are not in our memory */
 };
 
 struct io_transfer {

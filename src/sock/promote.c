@@ -1,6 +1,8 @@
 /* When a socket leaves the kernel, and how it goes back. */
 #include "sock/promote.h"
 
+#include <sys/single_threaded.h>
+
 #include "base/log.h"
 #include "proc/process.h"
 
@@ -8,6 +10,8 @@
 #define BYTES_FOR_A_MESSAGE 8192
 #define LEAST_RETRY_HEAT 16
 #define ROUTE_FAILURES 3 /* changes of the network in quick succession that cost no wait */
+#define FIRST_SCOUT_HEAT 32
+#define MOST_SCOUTINGS 9
 #define MOST_FAILURES 12
 #define NO_GAIN_FAILURES 9 /* finding that out takes tens of thousands of messages */
 
@@ -20,7 +24,7 @@ void sock_set_path(struct sock *sock, enum shunt_path path, enum reason reason)
 {
     bool promoted = path != SHUNT_PATH_KERNEL;
 
-    if (promoted || reason)
+    if (promoted || (reason && !(reason == REASON_PEER_PLAIN && sock->stats.reason == reason)))
         log_at(LOG_INFO, "descriptor %d: %s%s%s", sock->stats.fd, path_name(path),
                reason ? ", because " : "", reason_texts[reason].cause);
     if (promoted != sock->promoted) {
@@ -54,6 +58,10 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
     }
     if (reason == REASON_COLD)
         return settings.promote_after;
+    if (reason == REASON_PEER_PLAIN) {
+        sock->scoutings += sock->scoutings < MOST_SCOUTINGS;
+        return FIRST_SCOUT_HEAT << (sock->scoutings - 1);
+    }
     if (reason == REASON_NO_GAIN)
         sock->failures = max_u64(sock->failures, NO_GAIN_FAILURES);
     if (reason != REASON_OFF && reason != REASON_QUIESCED && sock->failures < MOST_FAILURES)
@@ -158,9 +166,30 @@ static enum reason obstacle(const struct sock *sock)
     return sock_is_shared(sock) ? REASON_SHARED : REASON_NONE;
 }
 
+/* Once a process has had a second thread, libc and the kernel take atomic steps in each of its
+ * calls. So one that has had none starts ours only for a peer that will come. */
+static bool stays_cold(struct sock *sock, int fd)
+{
+    enum reason reason = REASON_NONE;
+
+    if (!__libc_single_threaded || !sock->ops->scout || sock->insisted || !settings.promote_after ||
+        obstacle(sock))
+        return false;
+    lock_take(&table_lock);
+    if (table_get(fd) == &sock->file && !sock->hot) {
+        sock_change_begin(sock);
+        reason = sock->ops->scout(sock, fd);
+        if (reason)
+            sock_cool(sock, reason);
+        sock_change_end(sock);
+    }
+    lock_release(&table_lock);
+    return reason;
+}
+
 static void look_for_path(struct sock *sock, int fd)
 {
-    if (signal_in_handler())
+    if (signal_in_handler() || stays_cold(sock, fd))
         return;
     thread_record();
     audit_note_not_loading();

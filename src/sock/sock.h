@@ -49,6 +49,7 @@ struct sock {
     uint8_t pinned;           /* enum reason: why it never leaves the kernel again */
     uint8_t leaving;          /* enum reason: why it is retreating */
     uint8_t failures;         /* each makes the next promotion come later */
+    uint8_t scoutings;        /* that have found a peer without Shunt, or not yet hot */
     bool hot;                 /* it has flows, open or not, and so needs the service thread */
     bool promoted;            /* waits must ask ops->ready */
     bool nonblocking;         /* known while it is hot */
@@ -91,6 +92,8 @@ struct sock_ops {
     bool (*bells)(struct sock *sock, void (*visit)(struct watcher *, struct bell_pull));
 
     /* Inside sock_change_begin(). */
+    /* Optional. Says, without the library's threads, why it would find no path now. */
+    enum reason (*scout)(struct sock *sock, int fd);
     /* Starts looking for paths. Returns REASON_NONE if it is now hot. */
     enum reason (*promote)(struct sock *sock, int fd);
     /* One step towards the kernel. With RETREAT_DONE it has no flow left. */

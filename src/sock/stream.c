@@ -29,11 +29,16 @@ static int checked(const struct stream *stream, int fd)
     return sys_cookie(fd) == stream->cookie ? fd : -1;
 }
 
+static struct stream_ends ends_of(struct sock *sock)
+{
+    return (struct stream_ends){sock->stats.local, sock->stats.peer, stream_of(sock)->cookie, NULL,
+                                sock->accepted};
+}
+
 static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
 {
     struct stream *stream = stream_of(sock);
-    struct stream_ends ends = {sock->stats.local, sock->stats.peer, stream->cookie, NULL,
-                               sock->accepted};
+    struct stream_ends ends = ends_of(sock);
 
     if (stream->untried & 1u << SHUNT_PATH_RDMA && !(ends.opening = stream_opening(stream)))
         return REASON_RESOURCES;
@@ -58,11 +63,11 @@ static enum reason open_next_path(struct sock *sock, int fd, enum reason so_far)
     return so_far;
 }
 
-static enum reason promote(struct sock *sock, int fd)
+/* Learns the connection's ends and the paths that it may try, or says why it can take none. */
+static enum reason qualify(struct sock *sock, int fd)
 {
     struct stream *stream = stream_of(sock);
     uint8_t state = 0;
-    long flags = sys(fcntl, fd, F_GETFL);
 
     sys_get_option(fd, IPPROTO_TCP, TCP_INFO, &state, sizeof state);
     if (state == TCP_LISTEN)
@@ -73,15 +78,35 @@ static enum reason promote(struct sock *sock, int fd)
         !sock_name_of(SYS_getpeername, fd, &sock->stats.peer))
         return sock->stats.sent.kernel.bytes + sock->stats.received.kernel.bytes ? REASON_SHUTDOWN
                                                                                  : REASON_COLD;
-    if ((flags & O_ASYNC) || stream_needs_kernel(fd))
-        return REASON_OPTION;
 
-    sock->nonblocking = flags & O_NONBLOCK;
     stream->cookie = sys_cookie(fd);
-    stream->send_stopped = false;
     stream->untried = rules_paths(sock->accepted ? ROLE_TCP_SERVER : ROLE_TCP_CLIENT,
                                   &sock->stats.local, &sock->stats.peer);
-    return open_next_path(sock, fd, stream->untried ? REASON_PATHS : REASON_RULE);
+    return stream->untried ? REASON_NONE : REASON_RULE;
+}
+
+static enum reason scout(struct sock *sock, int fd)
+{
+    enum reason reason = qualify(sock, fd);
+    struct stream_ends ends = ends_of(sock);
+
+    if (reason || stream_of(sock)->untried != 1u << SHUNT_PATH_LOCAL)
+        return reason;
+    return local_stream_path.scout(fd, &ends);
+}
+
+static enum reason promote(struct sock *sock, int fd)
+{
+    enum reason reason = qualify(sock, fd);
+    if (reason)
+        return reason;
+
+    long flags = sys(fcntl, fd, F_GETFL);
+    if ((flags & O_ASYNC) || stream_needs_kernel(fd))
+        return REASON_OPTION;
+    sock->nonblocking = flags & O_NONBLOCK;
+    stream_of(sock)->send_stopped = false;
+    return open_next_path(sock, fd, REASON_PATHS);
 }
 
 static void count_written_back(struct sock *sock)
@@ -496,6 +521,7 @@ const struct sock_ops stream_ops = {
     .ready = ready,
     .arm = arm,
     .bells = bells,
+    .scout = scout,
     .promote = promote,
     .retreat = retreat,
     .abandon = abandon,

@@ -8,9 +8,8 @@
 #define RUN_STEP 1024
 #define LONG_RUN_MS 50
 
-/* A fast one-way stream that keeps taking the kernel, as when it is spliced or both ends share a
- * core, pays for its path and has lost Nagle's rule, for nothing. A stalled reader's run is short.
- */
+/* A fast one-way stream that keeps taking the kernel, as when both ends share a core, pays for its
+ * path and has lost Nagle's rule, for nothing. A stalled reader's run is short. */
 static void follow_kernel_run(struct sock *sock)
 {
     struct stream *stream = stream_of(sock);
@@ -41,6 +40,11 @@ void stream_push(struct sock *sock, int fd)
         flow_call(stream->flow, push, fd);
 }
 
+static bool says_more(const struct io *io)
+{
+    return (io->flags & MSG_MORE) || (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
+}
+
 /* Returns false if the socket was closed meanwhile. */
 static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *status)
 {
@@ -68,9 +72,7 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
         if (on_path && stream->shadow.on && !sock->insisted && settings.promote_after)
             follow_kernel_run(sock);
         if (stream->shadow.on && io->size)
-            stream->kernel_holds_more =
-                (io->flags & MSG_MORE) ||
-                (io->transfer && (io->transfer->splice_flags & SPLICE_F_MORE));
+            stream->kernel_holds_more = says_more(io);
         if (!sock_call_kernel(sock, io, &result)) {
             *status = io_finish(io, result);
             io->result += io->done && result > 0 ? result : 0;
@@ -87,23 +89,31 @@ static bool send_by_kernel(struct sock *sock, struct io *io, enum io_status *sta
     return true;
 }
 
+static bool path_takes(const struct flow *flow, const struct io_transfer *transfer)
+{
+    return flow->path->send_pipe && transfer->splices && !transfer->offset &&
+           !(transfer->splice_flags & ~(SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE));
+}
+
 static bool needs_kernel(struct sock *sock, const struct io *io)
 {
     const struct stream *stream = stream_of(sock);
 
-    return !io->size || io->transfer || (io->flags & ~(STREAM_PLAIN_FLAGS | MSG_MORE)) ||
-           io->message->msg_controllen || (sock->send.in_kernel && !sock->own_output) ||
-           stream->kernel_holds_more || load_relaxed(&stream->firewall_due) ||
-           stream_error(stream) || sock_is_shared(sock);
+    return !io->size || (io->transfer && !path_takes(stream->flow, io->transfer)) ||
+           (io->flags & ~(STREAM_PLAIN_FLAGS | MSG_MORE)) || io->message->msg_controllen ||
+           (sock->send.in_kernel && !sock->own_output) || stream->kernel_holds_more ||
+           load_relaxed(&stream->firewall_due) || stream_error(stream) || sock_is_shared(sock);
 }
 
 static enum send_result send_by_path(struct sock *sock, struct io *io)
 {
     struct stream *stream = stream_of(sock);
-    bool more = stream->shadow.cork || (io->flags & MSG_MORE);
-    size_t sent = 0;
+    bool more = stream->shadow.cork || says_more(io);
+    size_t sent = 0, size = io->size - io->done;
     enum send_result result =
-        flow_call(stream->flow, send, io->fd, &io->at, io->size - io->done, more, &sent);
+        unlikely(io->transfer) ? stream->flow->path->send_pipe(
+                                     stream->flow, io->fd, io->transfer->from, size, more, &sent)
+                               : flow_call(stream->flow, send, io->fd, &io->at, size, more, &sent);
 
     io->done += sent;
     io->fast += sent;

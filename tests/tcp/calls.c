@@ -197,7 +197,7 @@ static const struct mover senders[] = {
     FAST(write),         FAST(writev),       FAST(pwritev2),       FAST(pwritev64v2),
     FAST(send_dontwait), FAST(send_more),    FAST(send_eor),       FAST(sendto),
     FAST(sendmsg),       FAST(sendmmsg),     FAST(sendfile),       FAST(sendfile64),
-    ANY(sendto_address), ANY(splice_out),    ANY(dprintf),         ANY(dprintf_chk),
+    ANY(sendto_address), FAST(splice_out),   ANY(dprintf),         ANY(dprintf_chk),
     ANY(fwrite),         ANY(syscall_write), ANY(syscall_sendmsg), ANY(ring_send),
 };
 

@@ -1,6 +1,7 @@
 /* What the library costs: threads, descriptors, memory and idle CPU; and when it promotes. */
 #include "common.h"
 
+#include <sys/single_threaded.h>
 #include <sys/stat.h>
 
 static int thread_count(void)
@@ -302,6 +303,17 @@ TEST_ENDS(promotion_begins_within_1000_messages)
     for (bool there = false; !(trade(there) && there); there = info_of(fd).path == expected_path())
         check_echo(fd, 0, 10);
     ends_prove_fast(fd);
+}
+
+TEST_ENDS(peer_without_shunt_costs_no_thread)
+{
+    int fd = ends_connect();
+    for (int round = 0; round < 2000; round++)
+        check_echo(fd, 0, 10);
+    if (shunt_on_one_end())
+        await_reason(fd, "peer-plain");
+    CHECK_EQ(__libc_single_threaded, !fast_expected());
+    meet();
 }
 
 TEST_ENDS(promotion_follows_one_way_bulk)

@@ -5,8 +5,14 @@
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
 
+#include "base/sys.h"
 #include "path/local/netlink.h"
 #include "proc/rendezvous.h"
+
+bool diag_flag(int fd)
+{
+    return sys_set_option(fd, IPPROTO_IP, IP_RECVERR_RFC4884, 1) == 0;
+}
 
 int diag_open(void)
 {
@@ -36,6 +42,7 @@ static void read_socket(const struct nlmsghdr *reply, void *found)
 {
     const struct inet_diag_msg *socket = NLMSG_DATA(reply);
     const struct inet_diag_sockid *id = &socket->id;
+    const struct rtattr *options = netlink_attribute(reply, sizeof *socket, INET_DIAG_SOCKOPT);
     bool ipv6 = socket->idiag_family == AF_INET6;
 
     *(struct diag_socket *)found = (struct diag_socket){
@@ -46,6 +53,8 @@ static void read_socket(const struct nlmsghdr *reply, void *found)
         .device = id->idiag_if,
         .inode = socket->idiag_inode,
         .state = socket->idiag_state,
+        .flagged =
+            !options || ((const struct inet_diag_sockopt *)RTA_DATA(options))->recverr_rfc4884,
         .ipv6 = ipv6,
     };
 }

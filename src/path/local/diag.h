@@ -10,8 +10,12 @@ struct diag_socket {
     uint32_t device;
     uint32_t inode; /* 0 until it is accepted, and after it is closed */
     uint8_t state;
+    bool flagged; /* see diag_flag() */
     bool ipv6;
 };
+
+/* Sets an option that means nothing to TCP, but that sock_diag shows to the peer. */
+bool diag_flag(int fd);
 
 /* A new sock_diag socket, or -errno. */
 int diag_open(void);

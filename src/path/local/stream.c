@@ -1,5 +1,6 @@
 #include "path/local/stream.h"
 
+#include "path/local/diag.h"
 #include "path/shm.h"
 #include "proc/lock.h"
 
@@ -41,13 +42,26 @@ static void local_close(struct flow *flow)
     fetch_sub(&stream_count, 1);
 }
 
+/* Flag our end before looking at the other, which does the same. */
+static enum reason local_scout(int fd, const struct stream_ends *ends)
+{
+    struct diag_socket other;
+    int diag = diag_flag(fd) ? diag_open() : -1;
+    enum reason reason = diag_find_peer(diag, ends, &other);
+
+    sys(close, diag);
+    if (reason)
+        return reason == REASON_RESOURCES ? REASON_NONE : reason;
+    return other.flagged ? REASON_NONE : REASON_PEER_PLAIN;
+}
+
 static struct flow *local_open(int fd, const struct stream_ends *ends, const struct flow *header)
 {
     struct local_stream *stream = stream_count < MOST_STREAMS ? heap_get(&streams) : NULL;
 
-    (void)fd;
     if (!stream)
         return NULL;
+    diag_flag(fd);
     fetch_add(&stream_count, 1);
     stream->flow = *header;
     stream->ends = *ends;
@@ -71,10 +85,12 @@ static void local_inherit(struct flow *flow)
 
 const struct stream_path local_stream_path = {
     .id = SHUNT_PATH_LOCAL,
+    .scout = local_scout,
     .open = local_open,
     .start_send = local_start_send,
     .start_receive = local_start_receive,
     .send = local_send,
+    .send_pipe = local_send_pipe,
     .push = local_push,
     .write_back = local_write_back,
     .sent_kernel = local_sent_kernel,

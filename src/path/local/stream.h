@@ -108,6 +108,8 @@ bool local_replay(struct flow *flow, int fd, bool forced, bool reset);
 void local_start_send(struct flow *flow, int fd);
 enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,
                             bool more, size_t *sent);
+enum send_result local_send_pipe(struct flow *flow, int fd, int pipe, size_t size, bool more,
+                                 size_t *sent);
 void local_push(struct flow *flow, int fd);
 bool local_write_back(struct flow *flow, int fd);
 void local_sent_kernel(struct flow *flow, size_t size);

@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include "path/local/stream.h"
 #include "path/shm.h"
 #include "proc/process.h"
@@ -333,6 +335,20 @@ static ALWAYS_INLINE void publish(struct sender *out, struct iov_cursor *data, s
     store_release(&out->lane->tail, tail + count);
 }
 
+/* Returns how many bytes the pipe gave. */
+static size_t publish_pipe(struct sender *out, int pipe, size_t count)
+{
+    struct iovec spans[2];
+
+    lane_spans(out->ring, out->size, out->tail, count, spans);
+    long got = sys(vmsplice, pipe, spans, spans[1].iov_len ? 2 : 1, SPLICE_F_NONBLOCK);
+    if (got <= 0)
+        return 0;
+    out->tail += (uint64_t)got;
+    store_release(&out->lane->tail, out->tail);
+    return (size_t)got;
+}
+
 static ALWAYS_INLINE bool set_sleeps(const struct local_stream *stream, uint32_t attention)
 {
     if (!(attention & LANE_BELL))
@@ -341,9 +357,10 @@ static ALWAYS_INLINE bool set_sleeps(const struct local_stream *stream, uint32_t
     return load_relaxed(&pull.bell->asleep) & ~load_relaxed(&pull.bell->soon) & pull.bit;
 }
 
+/* With no `data`, the bytes are in `pipe`. */
 static NOINLINE enum send_result send_in_steps(struct local_stream *stream, int fd,
-                                               struct iov_cursor *data, size_t size, bool more,
-                                               size_t *sent)
+                                               struct iov_cursor *data, int pipe, size_t size,
+                                               bool more, size_t *sent)
 {
     struct sender *out = &stream->out;
     bool guarded = !process_is_clean();
@@ -374,9 +391,13 @@ static NOINLINE enum send_result send_in_steps(struct local_stream *stream, int 
         guarded = false;
 
         size_t count = min_u64(min_u64(size, CHUNK), out->limit - out->tail);
-        publish(out, data, count);
-        size -= count;
-        *sent += count;
+        size_t moved = data ? count : publish_pipe(out, pipe, count);
+        if (data)
+            publish(out, data, count);
+        if (!moved)
+            return *sent ? SEND_DONE : SEND_KERNEL;
+        size = moved < count ? 0 : size - count;
+        *sent += moved;
         full_fence();
         if (!more || (load_relaxed(&out->lane->attention) & LANE_REVOKED))
             announce(stream, fd, attention);
@@ -415,9 +436,18 @@ enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, 
                             bool more, size_t *sent)
 {
     if (more || !send_at_once(local_stream_of(flow), fd, data, size))
-        return send_in_steps(local_stream_of(flow), fd, data, size, more, sent);
+        return send_in_steps(local_stream_of(flow), fd, data, -1, size, more, sent);
     *sent += size;
     return SEND_DONE;
+}
+
+/* vmsplice() would write to a descriptor that allows it. */
+enum send_result local_send_pipe(struct flow *flow, int fd, int pipe, size_t size, bool more,
+                                 size_t *sent)
+{
+    if ((sys(fcntl, pipe, F_GETFL) & O_ACCMODE) != O_RDONLY)
+        return SEND_KERNEL;
+    return send_in_steps(local_stream_of(flow), fd, NULL, pipe, size, more, sent);
 }
 
 static void publish_kernel_sent(struct sender *out)
