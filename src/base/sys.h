@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
@@ -87,6 +88,15 @@ static inline uint32_t sys_queued(int fd, unsigned long request)
 static inline void sys_disconnect(int fd)
 {
     sys(connect, fd, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr));
+}
+
+/* Which of `events` hold now, with any error or hang-up. */
+static inline uint32_t sys_ready(int fd, uint32_t events)
+{
+    struct pollfd entry = {fd, (short)events, 0};
+
+    sys(ppoll, &entry, 1, &(struct timespec){0});
+    return (uint16_t)entry.revents;
 }
 
 static inline void sys_sleep(uint64_t ns)

@@ -227,10 +227,10 @@ struct stream_path {
     /* Both. Takes one step back to the kernel. `fd` is -1 if the socket was closed unseen. */
     enum retreat_result (*retreat)(struct flow *flow, int fd);
     /* Optional. Both, when a retreat cannot finish; it may wait a moment. Gives the real socket all
-     * its unread bytes and then the end of the stream, or with `reset` an error. That ends the
-     * connection, so unless it is `forced` it does so only if nobody has the other end. Returns
+     * its unread bytes and then the end of the stream, with `error` if we have taken one. That ends
+     * the connection, so unless it is `forced` it does so only if nobody has the other end. Returns
      * whether the retreat can now finish. */
-    bool (*replay)(struct flow *flow, int fd, bool forced, bool reset);
+    bool (*replay)(struct flow *flow, int fd, bool forced, int error, bool send_stopped);
     /* Both, in a fork child. Keeps only what is needed to retreat and to read stranded bytes. */
     void (*inherit)(struct flow *flow);
     /* Both. Frees the flow in any state. */

@@ -2,7 +2,6 @@
 #include "sock/datagram.h"
 
 #include <fcntl.h>
-#include <poll.h>
 
 #include "base/real.h"
 #include "proc/process.h"
@@ -169,13 +168,11 @@ static void close_flows(struct sock *sock, int fd, bool shared)
  * keeps the order. */
 static bool wants_write_back(const struct sock *sock, struct datagram_flow *flow, int fd)
 {
-    struct pollfd held = {fd, POLLIN, 0};
     enum reason reason = sock->pinned ?: sock->leaving;
 
     if (reason == REASON_SHARED || reason == REASON_EPOLL ||
         (reason == REASON_SHUTDOWN && sock->file.share))
-        return flow->path->keeps_order ? flow->path->keeps_order(flow, fd)
-                                       : sys(ppoll, &held, 1, &(struct timespec){0}) == 0;
+        return flow->path->keeps_order ? flow->path->keeps_order(flow, fd) : !sys_ready(fd, POLLIN);
     return reason == REASON_HANDED || reason == REASON_INHERITED || reason == REASON_STDIO ||
            reason == REASON_UNSEEN || reason == REASON_CALL;
 }

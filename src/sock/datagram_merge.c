@@ -255,8 +255,6 @@ unsigned datagram_ready(struct sock *sock, unsigned events, struct edges *edges)
 long datagram_unread(struct sock *sock, int fd)
 {
     struct datagrams *datagrams = datagrams_of(sock);
-    struct pollfd error = {fd, 0, 0};
-    struct timespec no_time = {0};
     enum step step = STEP_KERNEL;
     struct next next;
     long result = 0;
@@ -264,7 +262,7 @@ long datagram_unread(struct sock *sock, int fd)
 
     sock_lock(sock, false);
     if (table_get(fd) == &sock->file && datagrams->mode != DATAGRAM_KERNEL_ONLY) {
-        if (sys(ppoll, &error, 1, &no_time) == 0) {
+        if (!sys_ready(fd, 0)) {
             step = datagram_choose(sock, fd, true, &next, &result);
         } else { /* a peek would take the error */
             datagram_look(sock, &next);

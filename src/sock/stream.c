@@ -310,14 +310,12 @@ static bool replay(struct sock *sock, int fd, bool forced)
 {
     struct stream *stream = stream_of(sock);
     struct flow *flow = stream->flow;
-    int error = stream_error(stream);
 
     if (!flow->path->replay || fd < 0 || sock->receive.in_kernel || stream->abandoned ||
-        process.sandboxed || !flow->path->replay(flow, fd, forced, error && error != EPIPE))
+        process.sandboxed ||
+        !flow->path->replay(flow, fd, forced, stream_error(stream), stream->send_stopped))
         return false;
     stream->error = flow->error = 0;
-    if (stream->send_stopped)
-        sys(shutdown, fd, SHUT_WR);
     if (sock->file.share)
         sock->file.share->stranded = false;
     return true;

@@ -1,4 +1,3 @@
-#include <poll.h>
 #include <sys/ioctl.h>
 
 #include "proc/process.h"
@@ -230,10 +229,7 @@ static ALWAYS_INLINE enum step gather(struct sock *sock, struct io *io)
 /* Whether the kernel would not sleep in a read of no bytes. */
 static bool is_answered_at_once(struct sock *sock, const struct io *io)
 {
-    struct pollfd entry = {io->fd, POLLIN, 0};
-
-    return io->call == IO_PLAIN || !sock_may_block(sock, io) ||
-           sys(ppoll, &entry, 1, &(struct timespec){0}) == 1;
+    return io->call == IO_PLAIN || !sock_may_block(sock, io) || sys_ready(io->fd, POLLIN);
 }
 
 /* A call that has some of its bytes polls for the rest: in a read of its own the kernel would
@@ -284,8 +280,7 @@ static NOINLINE enum step give_up(struct sock *sock, struct io *io)
 /* The socket has retreated in the middle of the call. Any error is left for the next one. */
 static NOINLINE enum step read_rest(struct sock *sock, struct io *io, enum io_status *status)
 {
-    struct pollfd entry = {io->fd, POLLRDHUP, 0};
-    bool ended = sys(ppoll, &entry, 1, &(struct timespec){0}) == 1;
+    bool ended = sys_ready(io->fd, POLLRDHUP);
 
     for (long got = 1; got > 0 && io->done < io->size && sys_queued(io->fd, FIONREAD);)
         if ((got = io_receive_now(io, io->size - io->done)) > 0)

@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <poll.h>
 
 #include "base/settings.h"
 #include "path/kernel.h"
@@ -144,10 +143,7 @@ static NOINLINE enum io_status leave_path(struct sock *sock, struct io *io, enum
 /* The kernel lets another thread's bytes into the middle of a send only when it is full. */
 static NOINLINE bool must_wait_its_turn(struct stream *stream, const struct io *io)
 {
-    struct pollfd room = {io->fd, POLLOUT, 0};
-
-    if (stream->mid_call != &self && !io->may_sleep &&
-        sys(ppoll, &room, 1, &(struct timespec){0}) == 1)
+    if (stream->mid_call != &self && !io->may_sleep && sys_ready(io->fd, POLLOUT))
         return true;
     stream->mid_call = NULL;
     return false;

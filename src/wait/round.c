@@ -28,10 +28,7 @@ static void report(struct round *round, struct watch *watch, uint32_t events)
  */
 static NOINLINE uint32_t kernel_state(const struct watch *watch)
 {
-    struct pollfd entry = {watch->watcher.fd, (short)watch->wanted.events, 0};
-
-    sys(ppoll, &entry, 1, &(struct timespec){0});
-    return entry.revents & ~POLLNVAL;
+    return sys_ready(watch->watcher.fd, watch->wanted.events) & ~POLLNVAL;
 }
 
 /* Returns whether the watch has to be checked again without a bell. */

@@ -122,6 +122,31 @@ TEST(killed_senders_reset_follows_its_bytes_to_stdio)
     CHECK_EQ(read_by_stdio(by_stdio(sender.fd), sender.sent), ECONNRESET);
 }
 
+static const struct {
+    const char *name;
+    bool reset, error_taken;
+} endings[] = {{"reset_already_reported", true, true},
+               {"broken_pipe", false, false},
+               {"broken_pipe_already_reported", false, true}};
+
+TEST_EACH(killed_senders_socket_stays_hung_up_after_a, endings)
+{
+    struct sender sender = stop_a_sender("127.0.0.1");
+
+    if (row->reset)
+        send_pattern(sender.fd, 0, 10);
+    kill_sender(&sender);
+    if (!row->reset)
+        send_pattern(sender.fd, 0, 10);
+    CHECK_EQ(poll_one(sender.fd, 0, PATIENCE_MS), POLLERR | POLLHUP);
+    if (row->error_taken)
+        CHECK_ERRNO(send(sender.fd, "x", 1, MSG_NOSIGNAL), row->reset ? ECONNRESET : EPIPE);
+    FILE *stream = by_stdio(sender.fd);
+    CHECK_EQ(poll_one(sender.fd, 0, PATIENCE_MS), POLLHUP | (row->error_taken ? 0 : POLLERR));
+    CHECK_ERRNO(send(sender.fd, "x", 1, MSG_NOSIGNAL), EPIPE);
+    CHECK_EQ(read_by_stdio(stream, sender.sent), 0);
+}
+
 TEST(killed_senders_bytes_give_way_to_an_error_if_descriptors_run_out)
 {
     struct sender sender = stop_a_sender("127.0.0.1");

@@ -103,7 +103,7 @@ struct lane_move {
 long local_move_unread(struct lane_move *move, int fd);
 
 void local_rescue(struct local_stream *stream);
-bool local_replay(struct flow *flow, int fd, bool forced, bool reset);
+bool local_replay(struct flow *flow, int fd, bool forced, int error, bool send_stopped);
 
 void local_start_send(struct flow *flow, int fd);
 enum send_result local_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size,

@@ -170,22 +170,30 @@ static bool peer_is_gone(const struct local_stream *stream)
     return error == -ENOENT || (!error && !other.inode);
 }
 
-bool local_replay(struct flow *flow, int fd, bool forced, bool reset)
+bool local_replay(struct flow *flow, int fd, bool forced, int error, bool send_stopped)
 {
     struct local_stream *stream = local_stream_of(flow);
     int listener = forced || peer_is_gone(stream) ? listen_as_peer(stream, fd) : -1;
     struct remains remains = {.bytes = listener < 0 ? NULL : pages_get(MOST_BYTES)};
 
     if (remains.bytes) {
+        uint32_t before = sys_ready(fd, 0);
+
         drain(flow, fd, &remains);
-        remains.whole &= !reset;
+        remains.whole &= !error || error == EPIPE;
         stream->in.counting = false;
 
         int stand_in = reconnect(stream, fd, listener);
+        bool broken_pipe = remains.whole && (error || (before & POLLERR));
+        if (!broken_pipe && (send_stopped || (remains.whole && (before & POLLHUP))))
+            sys(shutdown, fd, SHUT_WR);
         if (stand_in >= 0)
             send_again(stand_in, &remains);
         else
             sys_disconnect(fd);
+        /* A byte that follows the other end's close leaves EPIPE pending, as it was. */
+        if (broken_pipe)
+            sys(sendto, fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
         pages_put(remains.bytes, MOST_BYTES);
     }
     sys(close, listener);
