@@ -37,9 +37,7 @@ TEST_ENDS(last_a_keeper_that_is_killed_breaks_the_stream)
     meet();
     if (is_client()) {
         send_pattern(fd, 0, 100);
-        /* The ticket begins with the name of the keeper's socket. */
-        shell("kill -9 $(ss -Hxlp src @shunt-keeper-%.16s | grep -oP 'pid=\\K[0-9]+')",
-              getenv("SHUNT_KEEPER"));
+        kill_keeper();
         expect_status(128 + SIGKILL);
         raise(SIGKILL);
     }

@@ -102,3 +102,11 @@ void await_reason(int fd, const char *reason)
     CHECK_STR(info.reason, reason);
     CHECK_EQ(info.path, SHUNT_PATH_KERNEL);
 }
+
+/* The ticket begins with the name of the keeper's socket. */
+void kill_keeper(void)
+{
+    if (under_shunt())
+        shell("kill -9 $(ss -Hxlp src @shunt-keeper-%.16s | grep -oP 'pid=\\K[0-9]+')",
+              getenv("SHUNT_KEEPER"));
+}

@@ -41,3 +41,6 @@ bool went_fast_both_ways(int fd, const struct shunt_info *before, uint64_t began
 
 /* Under Shunt, the socket is on the kernel, or soon goes there, for this reason. */
 void await_reason(int fd, const char *reason);
+
+/* Under Shunt, kills the keeper that this process's launcher started. */
+void kill_keeper(void);

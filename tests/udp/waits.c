@@ -1,9 +1,9 @@
 /* Every way to wait, against a sender that keeps catching the receiver as it falls asleep. */
+#include "support/idler.h"
 #include "udp.h"
 
 #include <pthread.h>
 #include <sys/epoll.h>
-#include <sys/resource.h>
 #include <sys/select.h>
 
 #define DATAGRAMS 3000
@@ -177,28 +177,6 @@ TEST(wait_reports_each_group_once_and_only_when_ready)
     } while (try_again(fast_sent(sender) - before, 2 * GROUPS, began));
 }
 
-struct idler {
-    int fd;
-    long wakeups;
-    uint64_t cpu_ns;
-};
-
-static void *read_stream(void *argument)
-{
-    struct idler *idler = argument;
-    struct rusage before, after;
-    uint64_t began = clock_read(CLOCK_THREAD_CPUTIME_ID);
-    char byte;
-
-    OK(getrusage(RUSAGE_THREAD, &before));
-    while (OK(read(idler->fd, &byte, 1)))
-        continue;
-    OK(getrusage(RUSAGE_THREAD, &after));
-    idler->wakeups = after.ru_nvcsw - before.ru_nvcsw;
-    idler->cpu_ns = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
-    return NULL;
-}
-
 TEST(wait_of_an_idle_thread_ignores_two_busy_feeds)
 {
     enum {
@@ -206,9 +184,8 @@ TEST(wait_of_an_idle_thread_ignores_two_busy_feeds)
     };
     struct flow flows[2] = {multicast_flow(1)};
     struct pair pair = promoted_pair();
-    struct idler idler = {.fd = pair.server};
+    struct idler idler;
     struct reader readers[2];
-    pthread_t thread;
 
     flows[1] = (struct flow){
         flows->sender, endpoint(GROUP, PORT + 1), {udp_member(GROUP, PORT + 1)}, 1, 0, 0};
@@ -218,7 +195,7 @@ TEST(wait_of_an_idle_thread_ignores_two_busy_feeds)
             (struct reader){.way = LEVEL, .fd = flows[i].members[0], .next = flows[i].sent};
         CHECK_EQ(pthread_create(&readers[i].thread, NULL, read_all, &readers[i]), 0);
     }
-    CHECK_EQ(pthread_create(&thread, NULL, read_stream, &idler), 0);
+    idler_start(&idler, pair.server, MESSAGES);
     for (int message = 0; message < MESSAGES; message++) {
         for (uint64_t until = clock_now() + 100 * MILLISECOND; clock_now() < until;) {
             for (int i = 0; i < 2; i++)
@@ -228,12 +205,5 @@ TEST(wait_of_an_idle_thread_ignores_two_busy_feeds)
         }
         CHECK_EQ(write(pair.client, "", 1), 1);
     }
-    OK(shutdown(pair.client, SHUT_WR));
-    CHECK_EQ(pthread_join(thread, NULL), 0);
-
-    printf("beside %u datagrams the idle thread woke %ld times, for %.2f ms of CPU\n",
-           flows[0].sent + flows[1].sent, idler.wakeups, (double)idler.cpu_ns / MILLISECOND);
-    fflush(stdout);
-    CHECK_LE(idler.wakeups, 2 * MESSAGES + 10); /* it may also meet a lock that is held */
-    CHECK_LE(idler.cpu_ns, 50 * MILLISECOND);
+    idler_finish(&idler, flows[0].sent + flows[1].sent);
 }

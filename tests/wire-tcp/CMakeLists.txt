@@ -39,7 +39,7 @@ detour_test(kill long $<TARGET_FILE:kill_cases> --jobs 2 --timeout 200)
 detour_test(differential long env -u LD_PRELOAD $<TARGET_FILE:differential> --episodes 40
             $<TARGET_FILE:libshunt>)
 
-foreach(scene redis nginx iperf)
+foreach(scene redis nginx iperf tools)
     add_test(NAME wire_tcp_${scene}
              COMMAND ${PROJECT_SOURCE_DIR}/tests/wire/as-root.sh
                      ${CMAKE_CURRENT_SOURCE_DIR}/programs.py ${scene} ${PROJECT_BINARY_DIR})

@@ -92,8 +92,10 @@ TEST_ENDS(a_lost_window_update_is_made_up_for)
 /* meet() is no socket call, so only Shunt's own thread can do this work. */
 TEST_ENDS(timers_run_while_the_programs_are_away)
 {
-    int fd = ends_promoted();
+    int fd = ends_connect();
 
+    set_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, MEGABYTE);
+    prove_wire(fd);
     if (is_client()) {
         on_switch(DROP_FROM("port1"));
         send_pattern(fd, 0, 200000);

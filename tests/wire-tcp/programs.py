@@ -3,6 +3,7 @@
 
 import json
 import random
+import re
 import sys
 from subprocess import PIPE
 
@@ -63,6 +64,31 @@ def scene_iperf(stage, client, server):
     end = json.loads(stage.finish(sender))["end"]
     assert 0 < end["sum_received"]["bytes"] <= end["sum_sent"]["bytes"], end
     assert end["sum_sent"]["retransmits"] < 100000, end
+
+
+def scene_tools(stage, client, server):
+    """stat, top and doctor show a connection on the wire, and one that takes another interface."""
+    def shunt(*words):
+        return stage.run(stage.prefix[0], *words, plain=True).decode()
+
+    client.shell(f"ip link add far up type veth peer name far netns {server.pid};"
+                 "ip address add 10.8.0.1/24 dev far")
+    server.shell("ip address add 10.8.0.2/24 dev far; ip link set far up; ip link show far")
+    server.start("redis-server", "--port", PORT, "--protected-mode", "no", plain=True)
+    server.await_port("tcp", PORT)
+    near, far = (client.start("redis-cli", "-h", address, "-p", PORT, "-r", 60000, "-i", 0.001,
+                              "ping") for address in (SERVER_ADDRESS, "10.8.0.2"))
+    stage.await_fast("redis-cli")
+    stage.await_reason("redis-cli", "off-wire")
+    tmux = ("tmux", "-u", "-S", "tmux", "-f", "/dev/null")
+    stage.run(*tmux, "new", "-d", "-x", 160, f"{stage.prefix[0]} top -i 0.05", plain=True)
+    for show, pattern in (
+            (lambda: shunt("stat", near.pid), r"on the wire: \d+ bytes an ACK, .* RTT [\d.]+ "),
+            (lambda: shunt("doctor", far.pid), rf"10.8.0.2:{PORT}, is on the kernel(.|\n)*--wire"),
+            (lambda: stage.run(*tmux, "capture-pane", "-p", plain=True).decode(),
+             rf"{near.pid} .*{SERVER_ADDRESS}:{PORT} .*wire ")):
+        stage.await_stat(lambda: re.search(pattern, show()), pattern)
+    assert "on the kernel" not in shunt("doctor", near.pid)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 #include <net/if.h>
 #include <sys/epoll.h>
 
+#include "support/idler.h"
 #include "udp.h"
 
 static int warmed(const struct family *family)
@@ -174,4 +175,35 @@ TEST_ENDS(hundred_groups_on_epoll)
         good += trade(fast) && fast;
         sleep_ms(2);
     }
+}
+
+/* The stream and the feed share the process's ring. */
+TEST_ENDS(idle_thread_ignores_a_busy_feed)
+{
+    enum {
+        MESSAGES = 10,
+        BURST = 50
+    };
+    int stream = ends_promoted(), fd = warmed(IPV4);
+    unsigned datagrams = 0;
+    struct idler idler;
+
+    if (is_server())
+        idler_start(&idler, stream, MESSAGES);
+    for (int message = 0; message < MESSAGES; message++) {
+        uint64_t until = clock_now() + 100 * MILLISECOND;
+        for (bool more = true; more; datagrams += BURST) {
+            udp_burst(fd, endpoint(IPV4->group, PORT), BURST, 64);
+            more = clock_now() < until;
+            more &= trade(more);
+        }
+        if (is_client())
+            send_pattern(stream, 0, 1);
+    }
+    if (is_server()) {
+        idler_finish(&idler, datagrams);
+        CHECK_FAST_RECEIVED(fd, datagrams / 2 * 64);
+        CHECK_FAST_RECEIVED(stream, MESSAGES);
+    }
+    meet();
 }

@@ -32,6 +32,8 @@ refused 'as in eth1,eth2:dedicated' ./shunt run --wire eth0:fast
 refused 'as in eth1,eth2:dedicated' ./shunt run --wire eth0,eth0
 refused 'name them with --wire' ./shunt run --paths wire
 refused 'needs CAP_BPF CAP_NET_ADMIN CAP_NET_RAW' "${nobody[@]}" ./shunt run --wire eth0
+[[ $(./shunt doctor || true) == *'The wire path works'* ]]
+[[ $("${nobody[@]}" ./shunt doctor 2>&1 || true) == *'sudo setcap'*'The wire path is not available'* ]]
 
 # The keeper is no child of the program's, and holds none of its pipes.
 [[ $(./shunt run --wire ' eth0 : Shared' -- sh -c 'cat /proc/$$/task/$$/children; echo') =~ ^[0-9]+\ $ ]]

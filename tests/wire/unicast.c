@@ -1,5 +1,6 @@
 /* Unicast datagrams between two hosts. */
 #include <linux/if_packet.h>
+#include <linux/net_tstamp.h>
 #include <net/if.h>
 #include <sys/epoll.h>
 
@@ -89,6 +90,27 @@ TEST_ENDS(names_and_times)
     CHECK_GE(clock_from_timespec(stamp), before);
     CHECK_LE(clock_from_timespec(stamp), after - 10 * MILLISECOND);
     CHECK_EQ(info_of(fd).received.fast_messages > 0, fast > 0);
+}
+
+/* The kernel reports an adapter's stamps to a socket with either flag. */
+static const struct {
+    const char *name;
+    int flag;
+} hardware_stamps[] = {{"asked_for", SOF_TIMESTAMPING_RX_HARDWARE},
+                       {"only_reported", SOF_TIMESTAMPING_RAW_HARDWARE}};
+
+TEST_ENDS_EACH(hardware_stamps_are_left_to_the_kernel, hardware_stamps)
+{
+    int fd = udp_warmed(IPV4);
+
+    if (is_server()) {
+        set_option(fd, SOL_SOCKET, SO_TIMESTAMPING, row->flag);
+        await_reason(fd, "option");
+    }
+    uint64_t fast = info_of(fd).received.fast_messages;
+    udp_burst(fd, endpoint(IPV4->server, PORT), 100, 64);
+    CHECK_EQ(info_of(fd).received.fast_messages, fast);
+    CHECK_EQ(get_option(fd, SOL_SOCKET, SO_TIMESTAMPING), is_server() ? row->flag : 0);
 }
 
 /* Sends datagram `number` as a raw frame, with `spoil` applied to its checksum. */
