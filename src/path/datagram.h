@@ -128,6 +128,8 @@ struct datagram_path {
 
     /* Optional; both. Whether a write-back would keep the order, whatever the real socket holds. */
     bool (*keeps_order)(struct datagram_flow *flow, int fd);
+    /* Optional, and without the socket's locks: puts what has arrived where a child can read it. */
+    void (*before_fork)(struct datagram_flow *flow);
     /* Both. One step back to the kernel: the flow takes nothing new. RETREAT_STRANDED while peek
      * still has datagrams to give. `handing` means that code which cannot peek may read next. */
     enum retreat_result (*retreat)(struct datagram_flow *flow, int fd, bool handing);

@@ -201,6 +201,13 @@ static void abandon(struct sock *sock, int fd, bool surely)
     (void)sock, (void)fd, (void)surely;
 }
 
+void datagram_before_fork(struct sock *sock)
+{
+    each_flow (flow, datagrams_of(sock))
+        if (flow->path->before_fork)
+            flow->path->before_fork(flow);
+}
+
 static void inherit(struct sock *sock)
 {
     datagrams_of(sock)->quiet_word = NULL;

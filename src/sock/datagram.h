@@ -142,3 +142,6 @@ void message_put_reports(struct msghdr *message, struct datagrams *datagrams,
 /* How many datagrams the socket has lost, on every path. */
 uint32_t datagram_drops(const struct datagrams *datagrams, uint32_t kernel_drops);
 uint32_t datagram_kernel_drops(int fd);
+
+/* Under table_lock. */
+void datagram_before_fork(struct sock *sock);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "proc/process.h"
+#include "sock/datagram.h"
 #include "sock/promote.h"
 #include "sock/stream.h"
 
@@ -110,6 +111,8 @@ static bool before_fork(struct file *file)
         share_own(file);
     if (sock->ops == &stream_ops)
         stream_share_shadow(sock);
+    else
+        datagram_before_fork(sock);
     return sock->hot || sock->send.in_kernel || sock->receive.in_kernel;
 }
 

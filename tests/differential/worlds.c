@@ -127,6 +127,8 @@ void post(enum world world, const struct op *op)
     /* A segment that a dying program has not yet looked at counts as still on its way. */
     if (op->call == CALL_EXIT && world == SHUNT && is_on_detour())
         usleep(60000);
+    if (op->call == CALL_EXIT && world == SHUNT && run.wire && op->how == EXIT_KILLED)
+        usleep(1100000); /* so does a datagram, until the next sweep */
     mailbox->op = *op;
     mailbox->op.never_block = world == KERNEL;
     if (world == KERNEL)

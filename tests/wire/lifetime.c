@@ -117,6 +117,43 @@ TEST_ENDS(daemon_keeps_the_socket)
     CHECK_EQ(reap(child), 0);
 }
 
+/* Half come before the fork and half after it, while the parent makes no call on the socket. */
+TEST_ENDS(child_of_a_killed_reader_gets_unread)
+{
+    int finished[2];
+
+    if (is_client()) {
+        int fd = udp_warmed(IPV4);
+        for (unsigned number = 0; number < 10; number++) {
+            udp_send(fd, server(), number, 64);
+            if (number == 4) {
+                meet();
+                meet();
+            }
+        }
+        meet();
+        return;
+    }
+    OK(pipe(finished));
+    IN_CHILD (parent) {
+        int fd = udp_warmed(IPV4);
+        pid_t doomed = getpid();
+        meet();
+        IN_CHILD (child) {
+            WAIT_UNTIL(getppid() != doomed);
+            for (unsigned number = 0; number < 10; number++)
+                udp_expect(fd, number, 64);
+            CHECK_EQ(write(finished[1], "", 1), 1);
+        }
+        meet();
+        meet();
+        raise(SIGKILL);
+    }
+    close(finished[1]);
+    CHECK_EQ(reap(parent), 128 + SIGKILL);
+    CHECK_EQ(read(finished[0], &(char){0}, 1), 1);
+}
+
 TEST_ENDS(plain_program_gets_unread)
 {
     int fd = with_unread();
@@ -229,9 +266,7 @@ TEST_ENDS(keeper_is_killed)
 {
     int fd = udp_warmed(IPV4);
 
-    if (under_shunt())
-        shell("kill -9 $(ss -Hxlp | grep shunt-keeper-%.16s | grep -o 'pid=[0-9]*' | cut -c5-)",
-              getenv("SHUNT_KEEPER"));
+    kill_keeper();
     WAIT_UNTIL(programs_on_eth0() == 0);
     udp_burst(fd, server(), 20, 64);
     close(fd);

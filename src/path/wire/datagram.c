@@ -34,6 +34,7 @@ struct wire_datagrams {
     uint64_t opened, trimmed;
     int fd;        /* as of the last tick */
     bool finished; /* it was refused, or has retreated */
+    bool forked;   /* it has not been read since a fork, and is unsteered until it is */
 
     /* Under wire_lock. */
     uint32_t limit;
@@ -245,6 +246,8 @@ static enum datagram_look peek(struct datagram_flow *flow, struct datagram *data
     if (!me->inbox)
         return DATAGRAM_NONE;
 
+    if (unlikely(load_relaxed(&me->forked)) && exchange(&me->forked, false))
+        steer(me);
     /* An ICMP error moves the generation on. */
     if (me->tap.slot && has_moved(&me->generation_seen, wire_generation()))
         flow->suspects_error = true;
@@ -442,6 +445,13 @@ static enum retreat_result retreat(struct datagram_flow *flow, int fd, bool hand
     return me->inbox && inbox_peek(me->inbox, &me->position) ? RETREAT_STRANDED : RETREAT_DONE;
 }
 
+/* The ring dies with this process, which may leave the socket to its child. */
+static void before_fork(struct datagram_flow *flow)
+{
+    wire_unsteer(&of(flow)->tap);
+    store_release(&of(flow)->forked, true);
+}
+
 /* The tap and the filter stay the parent's. */
 static void inherit(struct datagram_flow *flow)
 {
@@ -471,6 +481,7 @@ const struct datagram_path wire_datagram_path = {
     .due = due,
     .tick = tick,
     .keeps_order = keeps_order,
+    .before_fork = before_fork,
     .retreat = retreat,
     .inherit = inherit,
     .close = close_flow,
