@@ -431,11 +431,11 @@ void repair_abort(const struct frozen *frozen)
     thaw(frozen);
 }
 
-void repair_replay(const struct frozen *frozen)
+void repair_replay(struct frozen *frozen)
 {
     static uint8_t ip[IPV6_HEADER_SIZE + 65535];
     const char *leftovers = connection_leftovers(frozen->connection, frozen->size);
-    size_t used = min_u64(load_relaxed(&frozen->connection->leftovers_used), LEFTOVERS_SIZE);
+    size_t used = min_u64(load_acquire(&frozen->connection->leftovers_used), LEFTOVERS_SIZE);
     struct address local = address_of(&frozen->local), peer = address_of(&frozen->peer);
     union socket_name to = frozen->local;
     struct packet packet;
@@ -444,10 +444,10 @@ void repair_replay(const struct frozen *frozen)
     if (address_is_ipv4(&local))
         to.v4 = (struct sockaddr_in){AF_INET, .sin_addr = {local.ip.s6_addr32[3]}};
     to.v4.sin_port = 0;
-    int raw = used ? wire_raw_socket(to.any.sa_family) : -1;
+    int raw = used > frozen->replayed ? wire_raw_socket(to.any.sa_family) : -1;
     if (raw < 0)
         return;
-    for (size_t at = 0; at + sizeof size <= used; at += size) {
+    for (size_t at = exchange(&frozen->replayed, used); at + sizeof size <= used; at += size) {
         memcpy(&size, leftovers + at, sizeof size);
         at += sizeof size;
         if (size > used - at || size > sizeof ip)

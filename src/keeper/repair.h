@@ -13,6 +13,7 @@ struct frozen {
     int mss_clamp;
     int reuse, keepalive; /* the program's options, which freezing changes */
     struct connection *connection;
+    size_t replayed; /* the part of the leftovers that the kernel has had */
     size_t size;
 };
 
@@ -36,4 +37,4 @@ bool repair_restore(struct frozen *frozen);
 void repair_abort(const struct frozen *frozen);
 
 /* Sends the leftovers to the socket, by loopback. One that fails is a lost packet. */
-void repair_replay(const struct frozen *frozen);
+void repair_replay(struct frozen *frozen);

@@ -111,6 +111,19 @@ static int probe(int fd)
     return repair_probe(fd, false) ? REASON_NONE : REASON_OPTION;
 }
 
+static int hand_back(struct held *held)
+{
+    /* The kernel does not know that an ACK is owed, and a probe is one. */
+    bool owes_ack = !held->restored && held->frozen.connection->tcp.receive.ack_at != FOREVER;
+
+    if (!restore(held))
+        return -EAGAIN;
+    if (owes_ack)
+        repair_probe(held->frozen.fd, false);
+    repair_replay(&held->frozen);
+    return 0;
+}
+
 static int act_on(struct list *bucket, struct held *held, enum connection_op op)
 {
     switch (op) {
@@ -120,16 +133,13 @@ static int act_on(struct list *bucket, struct held *held, enum connection_op op)
             repair_probe(held->frozen.fd, true);
         return 0;
     case CONNECTION_RESTORE:
-        return restore(held) ? 0 : -EAGAIN;
+        return hand_back(held);
     case CONNECTION_FINISH:
         list_remove(bucket, &held->link);
         if (!held->restored) {
             adopt(held);
             return 0;
         }
-        /* The kernel does not know that an ACK is owed, and a probe is one. */
-        if (held->frozen.connection->tcp.receive.ack_at != FOREVER)
-            repair_probe(held->frozen.fd, false);
         repair_replay(&held->frozen);
         release(held);
         return 0;

@@ -126,6 +126,7 @@ static void close_flow(struct sock *sock)
     count_written_back(sock);
     stream->written_back = 0;
     stream->error = stream->error ?: flow->error;
+    stream->sealed |= sock->frozen && flow->error == ECONNABORTED;
     stream->flow = NULL;
     sock->lent = false;
     stream->quick = false;

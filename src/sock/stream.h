@@ -20,6 +20,7 @@ struct stream {
     bool firewall_due;
     bool send_stopped;
     bool abandoned; /* we reset it for the sake of other programs, and read on ourselves */
+    bool sealed;    /* it died frozen, and the kernel refuses to read it */
 
     struct shadow shadow;
     bool kernel_holds_more; /* its last kernel send had MSG_MORE */

@@ -62,6 +62,8 @@ static enum step after_kernel_read(struct sock *sock, struct io *io, long result
         io_advance(io, (size_t)result);
         return STEP_AGAIN;
     }
+    if (result == -EPERM && stream->sealed)
+        result = 0;
     /* These two follow a reset of our own, the second in a read that was asleep at the time. */
     bool disconnected = result == -ENOTCONN || result == -EPIPE;
     if (!io->size || (result && !is_socket_error(result) && !disconnected))

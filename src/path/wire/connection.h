@@ -15,11 +15,12 @@ enum connection_op {
     CONNECTION_TAKE,
     /* A notice: makes the frozen socket send a probe, from which the route is learned again. */
     CONNECTION_RENEW,
-    /* Puts the engine's state back into the socket, whose tap is still steered. It fails with
-     * EAGAIN while the kernel has no route to the peer. */
+    /* Puts the engine's state back into the socket, whose tap is still steered, and gives it the
+     * leftovers. Asked again, it gives those that have come since. It fails with EAGAIN while the
+     * kernel has no route to the peer. */
     CONNECTION_RESTORE,
-    /* Gives the kernel the leftovers. If the socket is not yet restored, the keeper goes on trying.
-     */
+    /* Gives the kernel the last leftovers. If the socket is not yet restored, the keeper goes on
+     * trying. */
     CONNECTION_FINISH,
     /* Instead of restoring it, leaves the socket unconnected. */
     CONNECTION_ABORT,

@@ -10,6 +10,7 @@
 /* The peer may answer only two probes a second. */
 #define PROBE_INTERVAL (130 * MILLISECOND)
 #define MEETING_PATIENCE (2 * SECOND)
+#define MOST_REPLAYS 8
 
 static struct pool streams = POOL_OF(struct wire_stream);
 
@@ -220,6 +221,23 @@ static void set_running(struct wire_stream *stream, bool running)
     lock_release(&stream->lock);
 }
 
+/* The tap stays steered until a moment when the kernel has all that it took, so that nothing
+ * overtakes: a reset that did would destroy the bytes and the FIN before it. A stream that never
+ * pauses can stand some reordering. */
+static int give_back(struct wire_stream *stream)
+{
+    for (int round = 1;; round++) {
+        uint32_t given = load_acquire(&stream->connection->leftovers_used);
+        int error = tell_keeper(stream, CONNECTION_RESTORE);
+        uint64_t mark = wire_catch_up(&stream->tap);
+
+        if (error || round == MOST_REPLAYS ||
+            (given == load_acquire(&stream->connection->leftovers_used) &&
+             wire_unsteer_at(&stream->tap, mark)))
+            return error;
+    }
+}
+
 /* Returns false if the connection stays with us for now. */
 static bool restore(struct wire_stream *stream, int fd)
 {
@@ -228,7 +246,7 @@ static bool restore(struct wire_stream *stream, int fd)
     wire_stream_run(stream, true);
     set_running(stream, false);
 
-    int error = tell_keeper(stream, CONNECTION_RESTORE);
+    int error = give_back(stream);
     if (error == -EAGAIN) {
         uint64_t now = clock_now();
         stream->unreachable_since = stream->unreachable_since ?: now;
