@@ -16,7 +16,7 @@ all:
 	cmake --build $(BUILD)
 
 install: all
-	DESTDIR="$(DESTDIR)" cmake --install $(BUILD) --prefix "$(PREFIX)"
+	DESTDIR="$(DESTDIR)" packaging/install.sh $(BUILD) "$(PREFIX)"
 
 package: all
 	@scripts/install-packages.sh packages/package.txt

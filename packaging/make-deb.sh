@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 root=$work/debian/shunt
 
-DESTDIR=$root cmake --install "$build" --prefix /usr --strip >/dev/null
+DESTDIR=$root "$(dirname "$0")/install.sh" "$build" /usr --strip >/dev/null
 cd "$root"
 mv usr/share/zsh/site-functions usr/share/zsh/vendor-completions
 mv usr/share/doc/shunt/LICENSE usr/share/doc/shunt/copyright

@@ -18,9 +18,7 @@ class Installed(Case):
         (self.folder / "libshunt.so").unlink()
 
     def install(self, prefix):
-        self.call(
-            "cmake", "--install", BUILD, "--prefix", prefix, env={"DESTDIR": str(self.folder)}
-        )
+        self.call(TOP / "packaging/install.sh", BUILD, prefix, env={"DESTDIR": str(self.folder)})
         self.use(self.folder / prefix[1:])
 
     def use(self, prefix):
@@ -58,6 +56,18 @@ class Installed(Case):
             )
             self.assertEqual(done.stderr, "")
             self.assertIn(words, done.stdout)
+
+    def test_a_tilde_in_the_prefix_is_the_home_folder(self):
+        self.call(TOP / "packaging/install.sh", BUILD, "~/.local", env={"HOME": str(self.folder)})
+        self.use(self.folder / ".local")
+        self.check_the_main_job()
+
+    def test_a_manifest_that_cannot_be_written_is_no_obstacle(self):
+        manifest = BUILD / "install_manifest.txt"
+        manifest.unlink(missing_ok=True)
+        manifest.symlink_to("missing/folder")
+        self.install("/usr")
+        self.assertIn("/usr/bin/shunt", manifest.read_text())
 
     def test_the_page_has_every_call_of_the_header(self):
         header = (TOP / "include/shunt.h").read_text()
