@@ -17,7 +17,11 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Werror)
+add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes)
+# A newer compiler's warnings must not keep a user from building.
+if(SHUNT_TESTS)
+    add_compile_options(-Werror)
+endif()
 add_compile_definitions(_GNU_SOURCE SHUNT_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
 if(SHUNT_SANITIZE)

@@ -11,6 +11,13 @@
 #include "base/base.h"
 #include "base/clock.h"
 
+/* Linux 5.15 brought these, and older headers lack them. */
+#ifndef SO_BUF_LOCK
+#define SO_BUF_LOCK 72
+#define SOCK_SNDBUF_LOCK 1
+#define SOCK_RCVBUF_LOCK 2
+#endif
+
 static inline long sys_call(long number, long a, long b, long c, long d, long e, long f)
 {
 #if defined(__x86_64__)

@@ -8,7 +8,7 @@
 #include "base/address.h"
 #include "base/pool.h"
 
-#define STATS_MAGIC "shunt statistics"
+#define STATS_MAGIC "Shunt: counters" /* 16 bytes with its terminator */
 #define STATS_VERSION 1
 
 struct stats_count {

@@ -121,6 +121,6 @@ HOOK int epoll_pwait2(int fd, struct epoll_event *events, int most, const struct
     struct epoll_call call = {fd, events, most, from_timespec(timeout), mask, true};
 
     if (!is_timeout(timeout))
-        return real(epoll_pwait2)(fd, events, most, timeout, mask);
+        return real_epoll_pwait2(fd, events, most, timeout, mask);
     return (int)sys_to_libc(wait_epoll(&call));
 }

@@ -14,8 +14,8 @@ static ALWAYS_INLINE long kernel_wait(const struct epoll_call *call, int skip, u
     long result;
 
     if (call->precise)
-        result = real(epoll_pwait2)(call->fd, call->events + skip, most,
-                                    timeout == FOREVER ? NULL : &time, call->mask);
+        result = real_epoll_pwait2(call->fd, call->events + skip, most,
+                                   timeout == FOREVER ? NULL : &time, call->mask);
     else if (call->mask)
         result = real(epoll_pwait)(call->fd, call->events + skip, most, milliseconds, call->mask);
     else

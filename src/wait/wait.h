@@ -62,3 +62,18 @@ struct epoll_call {
 };
 
 long wait_epoll(const struct epoll_call *call);
+
+#if !__GLIBC_PREREQ(2, 35)
+int epoll_pwait2(int fd, struct epoll_event *events, int most, const struct timespec *timeout,
+                 const sigset_t *mask);
+#endif
+
+/* glibc 2.34 lacks it, but a program still reaches our hook by syscall() or a weak symbol. */
+static inline int real_epoll_pwait2(int fd, struct epoll_event *events, int most,
+                                    const struct timespec *timeout, const sigset_t *mask)
+{
+    __typeof__(&epoll_pwait2) call = real(epoll_pwait2);
+
+    return call ? call(fd, events, most, timeout, mask)
+                : (int)sys_to_libc(sys(epoll_pwait2, fd, events, most, timeout, mask, _NSIG / 8));
+}
