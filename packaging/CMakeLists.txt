@@ -1,12 +1,9 @@
-# What `make install` puts in place. Helper programs and plug-ins install themselves.
+# What `make install` puts in place. The keeper and the workload install themselves.
 set(top ${PROJECT_SOURCE_DIR})
 
-install(TARGETS shunt)
-if(TARGET libshunt)
-    install(TARGETS libshunt)
-endif()
+install(TARGETS shunt libshunt)
 install(FILES ${top}/include/shunt.h TYPE INCLUDE)
-install(FILES ${top}/README.md ${top}/CHANGELOG.md ${top}/LICENSE TYPE DOC OPTIONAL)
+install(FILES ${top}/README.md ${top}/CHANGELOG.md ${top}/LICENSE TYPE DOC)
 install(DIRECTORY ${top}/docs ${top}/examples TYPE DOC)
 install(FILES shunt.bash RENAME shunt DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES _shunt DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)

@@ -18,15 +18,13 @@ endif()
 
 # libshunt.so enters other people's processes, so it links to libc alone.
 file(GLOB library CONFIGURE_DEPENDS proc/*.c path/*.c path/*/*.c sock/*.c wait/*.c hook/*.c)
-if(library)
-    add_library(libshunt SHARED ${library})
-    set_target_properties(libshunt PROPERTIES OUTPUT_NAME shunt)
-    target_link_libraries(libshunt PRIVATE shunt_common_preload)
-    target_compile_options(libshunt PRIVATE -U_FORTIFY_SOURCE -fno-plt -ftls-model=initial-exec)
-    target_link_options(libshunt PRIVATE LINKER:-z,now,-z,defs,-z,nodelete,-Bsymbolic)
-    # The linker learns of functions written in assembly only from finished objects.
-    set_source_files_properties(hook/audit.c hook/vfork.c PROPERTIES COMPILE_OPTIONS -fno-lto)
-endif()
+add_library(libshunt SHARED ${library})
+set_target_properties(libshunt PROPERTIES OUTPUT_NAME shunt)
+target_link_libraries(libshunt PRIVATE shunt_common_preload)
+target_compile_options(libshunt PRIVATE -U_FORTIFY_SOURCE -fno-plt -ftls-model=initial-exec)
+target_link_options(libshunt PRIVATE LINKER:-z,now,-z,defs,-z,nodelete,-Bsymbolic)
+# The linker learns of functions written in assembly only from finished objects.
+set_source_files_properties(hook/audit.c hook/vfork.c PROPERTIES COMPILE_OPTIONS -fno-lto)
 
 # Each program has a folder with a CMakeLists.txt of its own.
 file(GLOB programs CONFIGURE_DEPENDS */CMakeLists.txt)
