@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "cli/command.h"
+#include "cli/print.h"
 
 /* The room is the next power of two, so it need not be stored. realloc() would lose alignment. */
 void *grow(void *array, size_t count, size_t item_size)

@@ -1,10 +1,8 @@
 /* The commands of `shunt`. Each is a struct command in a file of its own, listed in main.c. */
 #pragma once
 
-#include <stdarg.h>
-#include <stdlib.h>
-
 #include "base/base.h"
+#include "cli/print.h"
 
 #define EXIT_USAGE 2
 
@@ -37,21 +35,3 @@ uint64_t interval_flag(const char *value);
 
 /* Whether a setting's value came from a flag. */
 bool command_has_flag_for(const char *setting);
-
-/* Prints "shunt: ..." on standard error. */
-void complain(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
-
-#define fail(status, ...) (complain(__VA_ARGS__), exit(status))
-
-/* Ends the command if an allocation has failed. */
-void *must(void *pointer);
-
-/* A new string. */
-char *format(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
-char *format_list(const char *pattern, va_list list) __attribute__((format(printf, 1, 0)));
-
-/* printf() for other people's text: control characters, newlines too, become question marks. */
-void print_safely(const char *pattern, ...) __attribute__((format(printf, 1, 2)));
-
-/* Prints `text` from column `indent`, where the cursor is, in lines that fit 80 columns. */
-void print_wrapped(const char *text, int indent);

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "cli/array.h"
-#include "cli/command.h"
+#include "cli/print.h"
 
 #define COLUMNS_MOST 16
 

@@ -21,9 +21,8 @@ static __attribute__((format(printf, 2, 3))) void report(const char *fix, const 
 {
     va_list list;
     va_start(list, pattern);
-    char *text = format_list(pattern, list);
+    char *text = format_safely(pattern, list);
     va_end(list);
-    log_defuse(text, strlen(text));
     printf("  - ");
     print_wrapped(text, 4);
     printf("    fix: ");
