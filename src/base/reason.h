@@ -34,7 +34,7 @@
     X(NO_GAIN, "no-gain", "the kernel was carrying all that it sent anyway",                       \
       "plain sends, and a core for each end")                                                      \
     X(OPTION, "option", "it has an option that only the kernel honours",                           \
-      "see the manual's list of such options")                                                     \
+      "do without it: docs/differences.md lists them")                                             \
     X(EPOLL, "epoll", "it is in two epoll sets, or in a nested or exclusive one",                  \
       "keep it in one plain set")                                                                  \
     X(SHUTDOWN, "shutdown", "it was shut down or reset", "a new connection")                       \

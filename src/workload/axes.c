@@ -39,16 +39,15 @@ static const struct axis {
     {"port", &axes.port, NULL, 1, 15000, "the server's first port"},
 };
 
-static _Noreturn void refuse(const char *word)
+static _Noreturn void list_axes(FILE *out, int status)
 {
-    fprintf(stderr, "shunt: \"%.80s\" is not one of these:\n", word);
     for (const struct axis *axis = table; axis < table + COUNT_OF(table); axis++)
         if (axis->words)
-            fprintf(stderr, "  %s=WORD: %s (%s)\n", axis->name, axis->help, axis->words);
+            fprintf(out, "  %s=WORD: %s (%s)\n", axis->name, axis->help, axis->words);
         else
-            fprintf(stderr, "  %s=%lu..%lu: %s\n", axis->name, axis->least, axis->most, axis->help);
-    fputs("  address=IP: the server's address\n", stderr);
-    exit(2);
+            fprintf(out, "  %s=%lu..%lu: %s\n", axis->name, axis->least, axis->most, axis->help);
+    fputs("  address=IP: the server's address\n", out);
+    exit(status);
 }
 
 static bool read_axis(const char *word)
@@ -94,9 +93,14 @@ static const char *conflict(void)
 
 void axes_read(int count, char **words)
 {
-    for (int i = 0; i < count; i++)
-        if (!read_axis(words[i]))
-            refuse(words[i]);
+    for (int i = 0; i < count; i++) {
+        if (text_is(text_of(words[i]), "help"))
+            list_axes(stdout, EXIT_SUCCESS);
+        if (!read_axis(words[i])) {
+            fprintf(stderr, "shunt: \"%.80s\" is not one of these:\n", words[i]);
+            list_axes(stderr, 2);
+        }
+    }
     if (!axes.read)
         axes.read = axes.size;
     if (conflict())

@@ -37,6 +37,11 @@ class ShuntBench(unittest.TestCase):
         self.assertEqual(rows, ["kernel, blocking", "kernel, spinning", "Unix sockets", "Shunt",
                                 "floor: a bare ring"])
 
+    def test_help_lists_the_axes(self):
+        result = bench("help")
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        self.assertIn("block spin poll", result.stdout)
+
     def test_a_bad_axis_is_refused(self):
         for word, message in (("wait=often", "block spin poll"), ("size=0", "size=1.."),
                               ("threads=2", "needs a connection")):

@@ -70,7 +70,7 @@ class Stat(Case):
             self.shunt("stat", "-p", puppet.pid, "-v", view).stdout for view in range(1, 6)
         )
         self.assertRegex(basic, r"tcp 127.0.0.1:\d+ to 127.0.0.1:5000, on local\n")
-        self.assertRegex(basic, r"\[::1\]:6000, on the kernel\n +because it only accepts")
+        self.assertRegex(basic, r"tcp6 \[::1\]:6000, on the kernel\n +because it only accepts")
         self.assertIn("to change that: more traffic", basic)
         self.assertRegex(extra, r"queue \d+ bytes now, \d+ at most, limit [1-9]")
         self.assertRegex(full, r"memory: [1-9]\d* KiB private, [1-9]")
@@ -139,6 +139,7 @@ class Stat(Case):
             "not running under Shunt",
             self.shunt("stat", self.puppet(plain=True).pid, status=1).stderr,
         )
+        self.assertIn("is empty", self.shunt("off", "", status=2).stderr)
         for words in (("-v", 6), ("-i", "nan"), ("-s", "4-"), ("-p", "x"), ("-c", "-1")):
             self.assertIn("cannot be", self.shunt("stat", *words, status=2).stderr)
 

@@ -103,14 +103,20 @@ static bool has_axis(char *const *words, const char *axis)
     return *words;
 }
 
+static _Noreturn void run_workload(char **words)
+{
+    if (!(words[0] = preload_find(WORKLOAD)))
+        fail(EXIT_FAILURE, WORKLOAD " is missing from beside the library");
+    execv(words[0], words);
+    fail(EXIT_FAILURE, "cannot run %s: %s", words[0], strerror(errno));
+}
+
 static _Noreturn void become_workload(const struct carrier *carrier, const struct work *work,
                                       char *role, int count, char **operands)
 {
     char **words =
         must(calloc(count + COUNT_OF(work->axes) + COUNT_OF(carrier->axes) + 6, sizeof *words));
 
-    if (!(words[0] = preload_find(WORKLOAD)))
-        fail(EXIT_FAILURE, WORKLOAD " is missing from beside the library");
     /* Attaching to the wire takes a while. */
     char *across[] = {role, "address=" HOSTS_SERVER_ADDRESS, "warm=500"};
     char **end = append(append(words + 1, across, COUNT_OF(across)), operands, count);
@@ -124,8 +130,7 @@ static _Noreturn void become_workload(const struct carrier *carrier, const struc
         keeper_start();
     if (carrier->under_shunt)
         preload_library();
-    execv(words[0], words);
-    fail(EXIT_FAILURE, "cannot run %s: %s", words[0], strerror(errno));
+    run_workload(words);
 }
 
 static json_t *measure(const struct carrier *carrier, const struct work *work, int count,
@@ -191,6 +196,9 @@ static void print_summary(const json_t *table)
 
 static int bench(int count, char **operands)
 {
+    if (has_axis(operands, "help"))
+        run_workload((char *[]){NULL, "help", NULL});
+
     json_t *table = must(json_object());
     size_t step = 0, steps = COUNT_OF(carriers) * COUNT_OF(works);
     bool progress = isatty(STDERR_FILENO);
@@ -232,7 +240,7 @@ static int bench(int count, char **operands)
 
 const struct command bench_command = {
     .name = "bench",
-    .operands = "[AXIS=VALUE]...",
+    .operands = "[AXIS=VALUE... | help]",
     .summary = "Measure Shunt beside the kernel, on this machine",
     .flags = (const struct flag[]){{"json", 'j', NULL, "Print the figures as JSON."}, {0}},
     .takes_settings = true,

@@ -174,6 +174,9 @@ const char *survey_choice(int count, char **operands)
 {
     if (count > 1)
         fail(EXIT_USAGE, "name one process, not both %s and %s", operands[0], operands[1]);
+    /* An empty name would choose the processes that have no command line. */
+    if (count && !*operands[0])
+        fail(EXIT_USAGE, "the process's name is empty");
     return count ? operands[0] : NULL;
 }
 

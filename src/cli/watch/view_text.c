@@ -28,8 +28,8 @@ static void add_socket(struct table *table, const struct process_reading *proces
     const struct stats_socket *its = &socket->stats;
     bool connected = its->peer.port != 0;
 
-    table_add(table, "  fd %d: %s %s%s%s, on %s", its->fd, protocol_name(socket),
-              address_words(&its->local).text, connected ? " to " : "",
+    table_add(table, "  fd %d: %s%s %s%s%s, on %s", its->fd, protocol_name(socket),
+              socket->ipv6 ? "6" : "", address_words(&its->local).text, connected ? " to " : "",
               connected ? address_words(&its->peer).text : "",
               its->path == SHUNT_PATH_KERNEL ? "the kernel" : path_name(its->path));
     if (its->reason != REASON_NONE)
