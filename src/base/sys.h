@@ -91,6 +91,26 @@ static inline uint32_t sys_queued(int fd, unsigned long request)
     return (uint32_t)size;
 }
 
+/* Those of `events` that hold now, and any error or hang-up. */
+static inline unsigned sys_ready(int fd, unsigned events)
+{
+    struct pollfd entry = {fd, (short)events, 0};
+    sys(ppoll, &entry, 1, &(struct timespec){0});
+    return (uint16_t)entry.revents;
+}
+
+/* Returns false if the deadline passes first. No signal ends the wait. */
+static inline bool sys_await_input(int fd, uint64_t deadline)
+{
+    struct pollfd entry = {fd, POLLIN, 0};
+    struct timespec left = clock_to_timespec(clock_left(deadline, clock_now()));
+    long result;
+
+    while ((result = sys(ppoll, &entry, 1, &left)) == -EINTR)
+        continue;
+    return result == 1;
+}
+
 /* Resets a connection, and leaves the one-shot error for whoever reads next. */
 static inline void sys_disconnect(int fd)
 {

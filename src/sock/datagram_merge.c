@@ -117,15 +117,11 @@ static bool has_come_late(struct sock *sock, int fd, const struct next *next)
         return false;
 
     uint64_t start = clock_now();
-    struct timespec left = clock_to_timespec(hold);
-    struct pollfd entry = {fd, POLLIN, 0};
-    long result;
-    while ((result = sys(ppoll, &entry, 1, &left)) == -EINTR)
-        continue;
+    bool came = sys_await_input(fd, start + hold);
     sock_waited(sock, start);
-    if (!result)
+    if (!came)
         datagrams_of(sock)->details->lost_before = datagram_now();
-    return result > 0;
+    return came;
 }
 
 /* Whether the real socket had a datagram before the paths were found empty, which spares the peek.

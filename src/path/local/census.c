@@ -4,7 +4,6 @@
 #include <linux/sock_diag.h>
 #include <linux/unix_diag.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <stdio.h>
 #include <sys/un.h>
 
@@ -232,13 +231,9 @@ void census_announce(const struct address *address)
     sys(close, diag);
     if (!callers.found)
         no_sender_until = began + NO_SENDER_FOR;
-    for (uint64_t now; callers.found && (now = clock_now()) < deadline;) {
-        struct pollfd answer = {callers.fd, POLLIN, 0};
-        struct timespec timeout = clock_to_timespec(deadline - now);
-        char byte;
-        if (sys(ppoll, &answer, 1, &timeout) == 1 && sys(read, callers.fd, &byte, 1) == 1)
+    for (char byte; callers.found && clock_now() < deadline;)
+        if (sys_await_input(callers.fd, deadline) && sys(read, callers.fd, &byte, 1) == 1)
             callers.found--;
-    }
     if (callers.fd >= 0)
         sys(close, callers.fd);
 }

@@ -2,8 +2,6 @@
  * can put bytes in a socket, so we drain it, connect it anew to a stand-in of our own at the peer's
  * address, and send it all again from there. It stays the same socket, to every process and epoll
  * set that has it; only its ports change. */
-#include <poll.h>
-
 #include "base/pool.h"
 #include "path/local/diag.h"
 #include "path/local/stream.h"
@@ -63,18 +61,6 @@ static int listen_as_peer(const struct local_stream *stream, int fd)
     return -1;
 }
 
-static bool await_input(int fd, uint64_t deadline)
-{
-    struct pollfd entry = {fd, POLLIN, 0};
-    long result;
-
-    do {
-        struct timespec left = clock_to_timespec(deadline - min_u64(deadline, clock_now()));
-        result = sys(ppoll, &entry, 1, &left);
-    } while (result == -EINTR);
-    return result == 1;
-}
-
 /* Reads the stream in order, as far as it goes. A dying process's FIN is waited for. */
 static void drain(struct flow *flow, int fd, struct remains *remains)
 {
@@ -98,7 +84,7 @@ static void drain(struct flow *flow, int fd, struct remains *remains)
         long got =
             sys(recvfrom, fd, end, min_u64(view.in_kernel ?: LANE_LARGE, LANE_LARGE), MSG_DONTWAIT);
         if (got == -EAGAIN) {
-            await_input(fd, deadline);
+            sys_await_input(fd, deadline);
             continue;
         }
         failed |= got < 0;
@@ -135,7 +121,7 @@ static int reconnect(const struct local_stream *stream, int fd, int listener)
     sys(bind, fd, &ours.name, ours.size);
     if (name_of(SYS_getsockname, listener, &theirs))
         connect_within(fd, &theirs, STEP_WAIT);
-    for (int i = 0; i <= BACKLOG && await_input(listener, deadline); i++) {
+    for (int i = 0; i <= BACKLOG && sys_await_input(listener, deadline); i++) {
         int other = (int)sys(accept4, listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (name_of(SYS_getsockname, fd, &ours) && name_of(SYS_getpeername, other, &caller) &&
             !memcmp(&ours.name, &caller.name, ours.size))
