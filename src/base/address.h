@@ -36,8 +36,6 @@ static inline bool address_is_any(const struct address *address)
                                     : IN6_IS_ADDR_UNSPECIFIED(&address->ip);
 }
 
-#define HASH_MULTIPLIER UINT64_C(0x9e3779b97f4a7c15)
-
 static inline uint32_t address_hash(const struct address *address)
 {
     const uint32_t *ip = address->ip.s6_addr32;

@@ -12,6 +12,8 @@
 #define CACHE_LINE 64
 #define OWN_LINE _Alignas(CACHE_LINE)
 
+#define HASH_MULTIPLIER UINT64_C(0x9e3779b97f4a7c15)
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 

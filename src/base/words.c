@@ -16,9 +16,8 @@ struct words address_words(const struct address *address)
 {
     struct words words = ip_words(&address->ip);
     char ip[INET6_ADDRSTRLEN], port[8] = "*";
-    bool any = !strcmp(words.text, "::") || !strcmp(words.text, "0.0.0.0");
 
-    snprintf(ip, sizeof ip, "%.45s", any ? "*" : words.text);
+    snprintf(ip, sizeof ip, "%.45s", address_is_any(address) ? "*" : words.text);
     if (address->port)
         snprintf(port, sizeof port, "%u", address->port);
     snprintf(words.text, sizeof words, strchr(ip, ':') ? "[%s]:%s" : "%s:%s", ip, port);

@@ -7,9 +7,10 @@
 
 #define CHUNK ((size_t)64 * 1024)
 #define FUNCTION_MOST ((size_t)256 * 1024)
-#define SURROUNDINGS \
-    1024 /* how much is decoded on each side where a function's bounds are unknown */
 #define SEGMENTS_MOST 64
+
+/* How much is decoded on each side where a function's bounds are unknown. */
+#define SURROUNDINGS 1024
 
 /* Version 1, with the encodings that every linker uses: a sorted table of 32-bit offsets. */
 #define FRAME_INDEX_FORMAT 0x3b031b01

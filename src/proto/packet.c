@@ -25,8 +25,6 @@ static size_t parse_ipv4(const uint8_t *ip, struct packet *packet)
 {
     if (ip[0] != 0x45 || (get16(ip + 6) & 0x3fff))
         return 0;
-    packet->tos = ip[1];
-    packet->ttl = ip[8];
     packet->source = address_from_ip(ip + 12, false, 0);
     packet->destination = address_from_ip(ip + 16, false, 0);
     return get16(ip + 2);
@@ -34,8 +32,6 @@ static size_t parse_ipv4(const uint8_t *ip, struct packet *packet)
 
 static size_t parse_ipv6(const uint8_t *ip, struct packet *packet)
 {
-    packet->tos = (uint8_t)(get16(ip) >> 4);
-    packet->ttl = ip[7];
     memcpy(&packet->source.ip, ip + 8, 16);
     memcpy(&packet->destination.ip, ip + 24, 16);
     if (ip[0] >> 4 != 6 || address_is_ipv4(&packet->source) ||

@@ -14,7 +14,6 @@
 struct packet {
     struct address source, destination;
     uint8_t protocol; /* IPPROTO_UDP or IPPROTO_TCP */
-    uint8_t ttl, tos;
     const uint8_t *ip;
     const uint8_t *transport; /* the UDP or TCP header with its options, and then the payload */
     uint32_t header_size, payload_size;

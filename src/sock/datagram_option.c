@@ -10,7 +10,6 @@
     (SOF_TIMESTAMPING_RX_HARDWARE | SOF_TIMESTAMPING_RAW_HARDWARE | SOF_TIMESTAMPING_BIND_PHC)
 
 enum effect {
-    EFFECT_PIN,
     EFFECT_NONE,
     EFFECT_CHANGE, /* of where its datagrams go, or of which it gets */
     EFFECT_REPORT,

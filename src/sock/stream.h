@@ -1,5 +1,5 @@
-/* TCP semantics, written once for every path. stream.c has the flow's life and the options,
- * stream_send.c and stream_receive.c the data. */
+/* TCP semantics, written once for every path. stream.c has the flow's life, stream_option.c the
+ * options, and stream_send.c and stream_receive.c the data. */
 #pragma once
 
 #include "base/settings.h"

@@ -27,5 +27,5 @@ void entries_clear(struct entries *entries);
 /* `buckets` is a power of two. */
 static inline size_t data_bucket(uint64_t data, size_t buckets)
 {
-    return (data * UINT64_C(0x9e3779b97f4a7c15) >> 32) & (buckets - 1);
+    return (data * HASH_MULTIPLIER >> 32) & (buckets - 1);
 }

@@ -74,8 +74,8 @@ static void write_back(const struct outlet *outlet, int fd)
          count++, at = record.next)
         store_release(next, record.next.word | CURSOR_CLAIMED);
     store_release(next, at.word);
-    sys_option(fd, SOL_SOCKET,
-               SO_ERROR); /* if the member has gone, that is no news of the program's */
+    /* If the member has gone, that is no news of the program's. */
+    sys_option(fd, SOL_SOCKET, SO_ERROR);
 }
 
 void outlet_end(struct outlet *outlet, int fd)
