@@ -91,14 +91,6 @@ static inline uint32_t sys_queued(int fd, unsigned long request)
     return (uint32_t)size;
 }
 
-/* Those of `events` that hold now, and any error or hang-up. */
-static inline unsigned sys_ready(int fd, unsigned events)
-{
-    struct pollfd entry = {fd, (short)events, 0};
-    sys(ppoll, &entry, 1, &(struct timespec){0});
-    return (uint16_t)entry.revents;
-}
-
 /* Returns false if the deadline passes first. No signal ends the wait. */
 static inline bool sys_await_input(int fd, uint64_t deadline)
 {
