@@ -1,5 +1,5 @@
-/* The first bytes of a connection, each way. Only its two ends have seen them, so they are what a
- * peer on another host must know to show that it is the other end. */
+/* The first bytes of a connection, each way. Two ends that disagree on them have something
+ * between them, such as a proxy that keeps the addresses, which a path must not bypass. */
 #pragma once
 
 #include "base/base.h"

@@ -58,9 +58,10 @@
     X(SILENT, "silent", "the peer has stopped acknowledging, or its window stays shut",            \
       "more traffic, once the peer answers")                                                       \
     X(RDMA_PEER, "rdma-peer", "the peer has not answered over RDMA", "run the peer with --rdma")   \
+    X(RDMA_KEY, "rdma-key", "the rdma path has no key", "see shunt doctor")                        \
     X(RDMA_PROOF, "rdma-proof",                                                                    \
-      "whoever answered over RDMA did not know the connection's first bytes",                      \
-      "begin it with plain sends, from one process, and without NAT")                              \
+      "whoever answered over RDMA has another key, or has seen other first bytes",                 \
+      "give both hosts one key; begin with plain sends, from one process, and without NAT")        \
     X(RDMA_SIDE, "rdma-side", "the two keepers cannot reach each other by TCP",                    \
       "let the two hosts connect to each other's ephemeral ports")                                 \
     X(RDMA_KEEPER, "rdma-keeper", "the rdma path has no keeper",                                   \

@@ -102,8 +102,8 @@ static bool parse_rdma(struct text value)
     return good;
 }
 
-/* rules_load() reads the file. */
-static bool parse_rules(struct text value)
+/* Whoever needs the file reads it. */
+static bool parse_file(struct text value)
 {
     return value.size < PATH_MAX;
 }
@@ -186,6 +186,8 @@ const struct setting setting_table[] = {
      "Add the wire path on these interfaces. It needs shunt run, and privileges.", parse_wire},
     {"rdma", "SHUNT_RDMA", NULL, "off", "on or off",
      "Add the rdma path, for streams between hosts with RDMA. It needs shunt run.", parse_rdma},
+    {"rdma-key", "SHUNT_RDMA_KEY", "FILE", "/etc/shunt.key", "a path of under 4096 bytes",
+     "The secret by which the two ends of an rdma stream know each other.", parse_file},
     {"keeper", "SHUNT_KEEPER", "TICKET", "", "the value that shunt run gave it",
      "How programs reach the keeper of wire and rdma. shunt run sets it.", parse_keeper},
     {"spin", "SHUNT_SPIN", "MICROSECONDS", "profile", "0 to 1000000000, forever or profile",
@@ -194,7 +196,7 @@ const struct setting setting_table[] = {
     {"promote-after", "SHUNT_PROMOTE_AFTER", "MESSAGES", "128", "0 to 1000000000",
      "How many messages make a socket hot. 0 promotes at once, for tests.", parse_promote_after},
     {"rules", "SHUNT_RULES", "FILE", "", "a path of under 4096 bytes",
-     "A file of rules that choose paths, read in place of /etc/shunt.conf.", parse_rules},
+     "A file of rules that choose paths, read in place of /etc/shunt.conf.", parse_file},
     {"opt-in", "SHUNT_OPT_IN", NULL, "off", "on or off",
      "Keep a socket on the kernel unless a rule gives it a fast path.", parse_opt_in},
     {"application-id", "SHUNT_APPLICATION_ID", "ID", "", "a name of under 64 bytes",
@@ -254,6 +256,11 @@ static const struct setting *setting_of(struct text *entry)
     return NULL;
 }
 
+static bool is_preset(const char *name)
+{
+    return !setting_choices[setting_named(name) - setting_table].origin;
+}
+
 bool settings_read(void)
 {
     struct setting_choice given[COUNT_OF(setting_table)] = {0};
@@ -283,6 +290,7 @@ bool settings_read(void)
         }
         setting_choices[setting - setting_table] = choice;
     }
+    settings.sdp_paths = is_preset("paths") && is_preset("rdma") ? 1U << SHUNT_PATH_RDMA : 0;
     return good;
 }
 
@@ -302,5 +310,7 @@ void settings_load(void)
 {
     if (!settings_read())
         settings.paths = 0;
+    if (!settings.paths || !settings.keeper[0])
+        settings.sdp_paths = 0;
     settings_warn_of_unknown();
 }

@@ -20,6 +20,7 @@ enum profile {
 struct settings {
     enum profile profile;
     unsigned paths;         /* a bit for each allowed enum shunt_path; 0 leaves all on the kernel */
+    unsigned sdp_paths;     /* allowed besides for what asks for SDP, if there is a keeper */
     uint64_t spin_ns;       /* the longest spin, with the profile applied; may be FOREVER */
     bool spin_stretches;    /* a thread may exceed that now and then: the user named no figure */
     uint32_t promote_after; /* messages; 0 means at once */

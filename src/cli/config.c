@@ -77,7 +77,7 @@ static void print_rule(struct rule_reader *reader, const struct rule *rule)
             printf("%s%s", separator, path_name(path));
             separator = ",";
         }
-    putchar('\n');
+    puts(rule->sdp ? ", as sdp" : "");
 }
 
 static void print_settings(void)

@@ -1,7 +1,6 @@
 /* Which paths this machine and user can have. A path works if all of its rows in `needs` pass. */
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <glob.h>
 #include <linux/netlink.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -139,15 +138,6 @@ static bool has_rdma_libraries(void)
     return dlopen("libibverbs.so.1", RTLD_LAZY) && dlopen("librdmacm.so.1", RTLD_LAZY);
 }
 
-static bool has_rdma_device(void)
-{
-    glob_t devices;
-    bool found = glob("/sys/class/infiniband_verbs/uverbs*", 0, NULL, &devices) == 0;
-
-    globfree(&devices);
-    return found;
-}
-
 static bool has_connection_manager(void)
 {
     return could_open(open("/dev/infiniband/rdma_cm", O_RDWR));
@@ -156,6 +146,12 @@ static bool has_connection_manager(void)
 static bool has_keeper(void)
 {
     return has_file(KEEPER_PROGRAM);
+}
+
+static bool has_key(void)
+{
+    fflush(stdout);
+    return keeper_check_key();
 }
 
 static bool keeper_can_load(void)
@@ -181,12 +177,15 @@ static const struct need needs[] = {
     {SHUNT_PATH_WIRE, "it has the privileges, and the kernel takes its BPF programs",
      keeper_can_load, "correct what is named above"},
     {SHUNT_PATH_RDMA, "shunt-keeper is installed", has_keeper, "run make, or install Shunt again"},
-    {SHUNT_PATH_RDMA, "there is an RDMA device", has_rdma_device,
+    {SHUNT_PATH_RDMA, "there is an RDMA device", keeper_has_rdma_device,
      "load the adapter's driver and ib_uverbs"},
     {SHUNT_PATH_RDMA, "libibverbs and librdmacm are installed", has_rdma_libraries,
      "install them and the providers (Debian: librdmacm1 and ibverbs-providers)"},
     {SHUNT_PATH_RDMA, "the connection manager can be opened", has_connection_manager,
      "load rdma_ucm, and give this user or container /dev/infiniband"},
+    {SHUNT_PATH_RDMA, "there is a key", has_key,
+     "put 32 bytes of /dev/urandom in that file, copy it to each host, and let only trusted users "
+     "read it"},
     {SHUNT_PATH_RDMA, "a trial connection is promoted", passes_rdma_trial,
      "give the adapter an IPv4 address, and allow 1 MiB of locked memory (ulimit -l)"},
 };

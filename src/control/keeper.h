@@ -12,6 +12,7 @@
 #define KEEPER_VARIABLE "SHUNT_KEEPER"
 #define KEEPER_BODY_MAX 1024
 #define KEEPER_FDS_MAX 16
+#define KEEPER_KEY_LEAST 16 /* bytes in the rdma path's key */
 
 /* All in hexadecimal digits, with no terminator. */
 struct keeper_ticket {

@@ -98,7 +98,7 @@ static bool parse_place(struct parser *parser, struct place *place)
     return true;
 }
 
-static bool parse_paths(struct parser *parser, unsigned *paths)
+static bool parse_paths(struct parser *parser, struct rule *rule)
 {
     struct text list = text_word(&parser->rest);
 
@@ -106,11 +106,12 @@ static bool parse_paths(struct parser *parser, unsigned *paths)
         struct text more = text_word(&parser->rest);
         list.size = (size_t)(more.at - list.at) + more.size;
     }
-    if (text_find(list, "* any vma sdp sa both") >= 0)
-        *paths = RULE_ANY_PATH;
+    rule->sdp = text_find(list, "sdp both") >= 0;
+    if (rule->sdp || text_find(list, "* any vma sa") >= 0)
+        rule->paths = RULE_ANY_PATH;
     else if (text_find(list, "os tcp") >= 0)
-        *paths = 0;
-    else if (!paths_parse(list, paths))
+        rule->paths = 0;
+    else if (!paths_parse(list, &rule->paths))
         return expected(parser,
                         "a path (any, kernel, local, wire, rdma, vma, os, sdp, tcp or both)", list);
     return true;
@@ -139,7 +140,7 @@ static bool parse_use(struct parser *parser)
 {
     struct rule rule = {.local = ANYWHERE, .remote = ANYWHERE};
 
-    if (!parse_paths(parser, &rule.paths) || !parse_role(parser, &rule.role))
+    if (!parse_paths(parser, &rule) || !parse_role(parser, &rule.role))
         return false;
     bool receives = rule.role & (ROLE_TCP_SERVER | ROLE_UDP_RECEIVER);
     if (!parse_place(parser, receives ? &rule.local : &rule.remote))

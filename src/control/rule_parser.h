@@ -19,6 +19,7 @@ enum role {
     ROLE_UDP_RECEIVER = 1 << 2, /* for multicast, the local address is the group */
     ROLE_UDP_SENDER = 1 << 3,
     ROLE_UDP_CONNECT = 1 << 4, /* added to either UDP role when the socket is connected */
+    ROLE_SDP = 1 << 5,         /* added to either TCP role for an AF_INET_SDP socket */
 };
 
 /* The names of the roles, in the order of their bits. */
@@ -33,6 +34,7 @@ struct place {
 struct rule {
     enum role role;
     unsigned paths;
+    bool sdp; /* it is `use sdp` or `use both` */
     struct place local, remote;
 };
 

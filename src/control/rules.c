@@ -22,6 +22,7 @@ struct kept_rule {
 /* Written only by rules_load(), before the program has a socket. */
 static struct pool kept = POOL_OF(struct kept_rule);
 static struct kept_rule *first, **last = &first;
+static bool all_sdp;
 
 static const char *parse_file(struct rule_reader *reader, long fd)
 {
@@ -60,12 +61,15 @@ static void read_source(struct rule_reader *reader, const struct rule_source *so
         sys(close, fd);
 }
 
+/* Either tells libsdp to skip its file, which is the last, and to take every stream. */
+static bool is_all_sdp(void)
+{
+    return secure_getenv("SIMPLE_LIBSDP") || secure_getenv("ALWAYS_USE_SDP");
+}
+
 void rules_read(struct rule_reader *reader)
 {
-    /* Either tells libsdp to skip its file, which is the last. */
-    bool no_libsdp = secure_getenv("SIMPLE_LIBSDP") || secure_getenv("ALWAYS_USE_SDP");
-
-    for (int i = 0; i < RULE_SOURCE_COUNT - no_libsdp; i++)
+    for (int i = 0; i < RULE_SOURCE_COUNT - is_all_sdp(); i++)
         read_source(reader, &rule_sources[i]);
 }
 
@@ -75,7 +79,7 @@ static void give_up(struct rule_reader *reader, const char *cause)
         log_notice("%s:%u: %s; sockets stay on the kernel", reader->file, reader->line, cause);
     else if (settings.paths)
         log_notice("%s: %s; sockets stay on the kernel", reader->file, cause);
-    settings.paths = 0;
+    settings.paths = settings.sdp_paths = 0;
 }
 
 static void keep(struct rule_reader *reader, const struct rule *rule)
@@ -94,6 +98,7 @@ static void keep(struct rule_reader *reader, const struct rule *rule)
 
 void rules_load(void)
 {
+    all_sdp = is_all_sdp();
     rules_read(&(struct rule_reader){.take = keep, .refuse = give_up});
 }
 
@@ -114,5 +119,9 @@ unsigned rules_paths(unsigned roles, const struct address *local, const struct a
 
     if (!rule)
         rule = find(roles, local, remote);
-    return settings.paths & (rule ? rule->paths : settings.opt_in ? 0 : RULE_ANY_PATH);
+
+    bool sdp = roles & (ROLE_TCP_SERVER | ROLE_TCP_CLIENT) &&
+               (all_sdp || roles & ROLE_SDP || (rule && rule->sdp));
+    unsigned allowed = settings.paths | (sdp ? settings.sdp_paths : 0);
+    return allowed & (rule ? rule->paths : settings.opt_in ? 0 : RULE_ANY_PATH);
 }

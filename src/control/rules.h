@@ -17,6 +17,7 @@ void rules_read(struct rule_reader *reader);
 /* Keeps the rules for this program. An error warns once and clears settings.paths. */
 void rules_load(void);
 
-/* The part of settings.paths that the rules allow. `roles` is a set of enum role: a stream of
- * unknown origin has both. An address that is not known is all zero. It takes no lock. */
+/* The part of settings.paths that the rules allow, and of settings.sdp_paths for a stream that asks
+ * for SDP. `roles` is a set of enum role: a stream of unknown origin has both. An address that is
+ * not known is all zero. It takes no lock. */
 unsigned rules_paths(unsigned roles, const struct address *local, const struct address *remote);

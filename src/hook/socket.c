@@ -35,14 +35,16 @@ static int accepted(int listener, int fd)
         return fd;
 
     /* The listener may have come by exec or SCM_RIGHTS. */
-    bool is_tcp = sock_find(listener) ||
-                  (!process.sandboxed && sys_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP);
+    const struct sock *parent = sock_find(listener);
+    bool is_tcp =
+        parent || (!process.sandboxed && sys_option(fd, SOL_SOCKET, SO_PROTOCOL) == IPPROTO_TCP);
     struct sock *sock = is_tcp ? sock_create(fd, STATS_TCP, &stream_ops) : NULL;
     if (!sock) {
         table_forget(fd);
         return fd;
     }
     sock->accepted = true;
+    sock->sdp = parent && parent->sdp;
     if (!settings.promote_after)
         sock_warm(sock, fd, 0);
     return fd;

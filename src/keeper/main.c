@@ -1,7 +1,8 @@
 /* shunt-keeper [IFACE[:dedicated],... | --check-wire]
  *
- * `shunt run` starts this and waits for it. It either says on standard error what is missing and
- * fails, or prints its ticket and leaves the real keeper behind, in a session of its own. */
+ * `shunt run` starts this, with the rdma path's key as standard input, and waits for it. It either
+ * says on standard error what is missing and fails, or prints its ticket and leaves the real keeper
+ * behind, in a session of its own. */
 #include <err.h>
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -14,6 +15,7 @@
 
 #include "base/sys.h"
 #include "keeper/keeper.h"
+#include "keeper/rdma_proof.h"
 #include "keeper/wire.h"
 
 static void drop_capabilities(void)
@@ -79,6 +81,7 @@ int main(int argc, char **argv)
     }
     if (argc > 2 || (argc == 2 && argv[1][0] == '-'))
         errx(2, "this is the helper of `shunt run --wire` and `--rdma`, which start it");
+    rdma_key_read(STDIN_FILENO);
     take_all_descriptors();
     if (!keeper_loop_open() || !keeper_listen(&ticket) || !keeper_follow(getppid()))
         err(1, "cannot start");

@@ -156,25 +156,30 @@ static bool await_side(struct rdma_meeting *meeting, int fd, uint32_t events,
     return false;
 }
 
+static bool prove(const struct rdma_meeting *meeting, bool of_peer, struct rdma_proof *proof)
+{
+    return rdma_prove(&meeting->claim, meeting->socket, meeting->side.fd, &meeting->ledger->opening,
+                      of_peer, proof);
+}
+
 static bool send_proof(struct rdma_meeting *meeting)
 {
-    struct rdma_proof own =
-        rdma_prove(&meeting->claim, meeting->socket, &meeting->ledger->opening, false);
+    struct rdma_proof own;
 
     sys_set_option(meeting->side.fd, IPPROTO_TCP, TCP_NODELAY, 1);
-    return send(meeting->side.fd, &own, sizeof own, MSG_NOSIGNAL) == sizeof own;
+    return prove(meeting, false, &own) &&
+           send(meeting->side.fd, &own, sizeof own, MSG_NOSIGNAL) == sizeof own;
 }
 
 /* The caller shows its proof first, so a stranger who calls learns nothing. */
 static void proof_arrived(struct keeper_event *side)
 {
     struct rdma_meeting *meeting = container_of(side, struct rdma_meeting, side);
-    struct rdma_proof shown;
-    struct rdma_proof expected =
-        rdma_prove(&meeting->claim, meeting->socket, &meeting->ledger->opening, true);
+    struct rdma_proof shown, expected;
 
     if (recv(side->fd, &shown, sizeof shown, 0) == sizeof shown &&
-        !memcmp(&shown, &expected, sizeof shown) && (!meeting->listens || send_proof(meeting)))
+        prove(meeting, true, &expected) && !memcmp(&shown, &expected, sizeof shown) &&
+        (!meeting->listens || send_proof(meeting)))
         finish(meeting, REASON_NONE);
     else
         retry(meeting, REASON_RDMA_PROOF);
@@ -236,7 +241,8 @@ static bool note_way(struct rdma_meeting *meeting)
 /* Sends the request or the answer. */
 static bool greet(struct rdma_meeting *meeting, uint16_t port)
 {
-    struct greeting greeting = {.magic = MAGIC, .version = RDMA_VERSION, .port = port};
+    struct greeting greeting = {
+        .magic = MAGIC, .version = RDMA_VERSION, .port = port};
     struct rdma_conn_param parameters = {.private_data = &greeting,
                                          .private_data_len = sizeof greeting,
                                          .retry_count = 7,
@@ -409,6 +415,8 @@ static void attempt(struct keeper_event *timer)
         retry(meeting, REASON_MEETING);
     } else if (error) {
         finish(meeting, error == -ENOMEM ? REASON_RESOURCES : REASON_RDMA_DEVICE);
+    } else if (!rdma_key_is_known()) {
+        finish(meeting, REASON_RDMA_KEY);
     } else if (meeting->listens) {
         if (manager.rdma_listen(meeting->listener, 4))
             finish(meeting, REASON_RESOURCES);
@@ -421,19 +429,6 @@ static void attempt(struct keeper_event *timer)
                                       STEP_PATIENCE_MS))
             retry(meeting, REASON_RDMA_PEER);
     }
-}
-
-/* Reads one of the socket's two names. An IPv4 peer of an IPv6 socket is IPv4 on the fabric. */
-static bool read_name(long call, int socket, union socket_name *name, struct address *address)
-{
-    socklen_t size = sizeof *name;
-
-    if (sys_call(call, socket, (long)name, (long)&size, 0, 0, 0) ||
-        !address_from_name(name, size, address))
-        return false;
-    if (address_is_ipv4(address))
-        address_to_name(address, false, 0, name);
-    return true;
 }
 
 struct rdma_meeting *rdma_meeting_start(int socket, struct rdma_ledger *ledger,
@@ -453,14 +448,13 @@ struct rdma_meeting *rdma_meeting_start(int socket, struct rdma_ledger *ledger,
                                      .owner = owner};
 
     struct address *local = &meeting->claim.local, *peer = &meeting->claim.peer;
-    if (!read_name(SYS_getsockname, socket, &meeting->tcp.here, local) ||
-        !read_name(SYS_getpeername, socket, &meeting->tcp.there, peer)) {
+    if (!rdma_read_name(SYS_getsockname, socket, &meeting->tcp.here, local) ||
+        !rdma_read_name(SYS_getpeername, socket, &meeting->tcp.there, peer)) {
         free(meeting);
         return NULL;
     }
     meeting->rdma = meeting->tcp;
-    meeting->listens =
-        local->port == peer->port ? address_compare(local, peer) > 0 : local->port > peer->port;
+    meeting->listens = !ledger->accepted;
     store_release(&ledger->reason, REASON_MEETING);
     keeper_at(&meeting->timer, meeting->began);
     return meeting;

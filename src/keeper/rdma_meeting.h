@@ -1,10 +1,10 @@
 /* How two keepers find each other for one TCP connection.
  *
- * The end with the higher port listens on that port in the RDMA connection manager, whose ports are
+ * The end that connected listens on its own port in the RDMA connection manager, whose ports are
  * not TCP's, and the other end calls it. That shows that RDMA works between the two addresses, and
  * gives the way there. No queue pair exists yet, so a peer without Shunt costs no locked memory.
- * The caller then opens a TCP connection to a port named in the answer, and each shows on it that
- * it knows the connection's addresses and its opening bytes. */
+ * The caller then opens a TCP connection to a port named in the answer, and each shows on it the
+ * proof of rdma_proof.h. */
 #pragma once
 
 #include "path/rdma/ledger.h"

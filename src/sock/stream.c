@@ -80,8 +80,9 @@ static enum reason qualify(struct sock *sock, int fd)
                                                                                  : REASON_COLD;
 
     stream->cookie = sys_cookie(fd);
-    stream->untried = rules_paths(sock->accepted ? ROLE_TCP_SERVER : ROLE_TCP_CLIENT,
-                                  &sock->stats.local, &sock->stats.peer);
+    unsigned role = sock->accepted ? ROLE_TCP_SERVER : ROLE_TCP_CLIENT;
+    stream->untried =
+        rules_paths(role | (sock->sdp ? ROLE_SDP : 0), &sock->stats.local, &sock->stats.peer);
     return stream->untried ? REASON_NONE : REASON_RULE;
 }
 

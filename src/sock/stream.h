@@ -54,7 +54,7 @@ void stream_forget_opening(struct stream *stream);
 static ALWAYS_INLINE void stream_count(struct sock *sock, const struct io *io)
 {
     sock_count(sock, io);
-    if (unlikely(settings.paths & 1u << SHUNT_PATH_RDMA))
+    if (unlikely((settings.paths | settings.sdp_paths) & 1u << SHUNT_PATH_RDMA))
         stream_note_opening(stream_of(sock), io);
 }
 

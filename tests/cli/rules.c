@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 
 #include "base/settings.h"
+#include "control/keeper.h"
 #include "control/rules.h"
 #include "shunt.h"
 #include "support/test.h"
@@ -29,8 +30,9 @@ static void load(const char *text)
     CHECK_EQ(write(fd, text, strlen(text)), strlen(text));
     setenv("SHUNT_RULES", path, true);
     setenv("VMA_CONFIG_FILE", "/dev/null", true);
-    setenv("SIMPLE_LIBSDP", "", true);
-    setenv("SHUNT_PATHS", "local,rdma", true);
+    setenv("LIBSDP_CONFIG_FILE", "/dev/null", true);
+    if (!getenv("SHUNT_KEEPER"))
+        setenv("SHUNT_PATHS", "local,rdma", true);
     program_invocation_short_name = "feed-a";
     settings_load();
     rules_load();
@@ -94,6 +96,33 @@ TEST_EACH(chooses, choices)
 
     load(row->rules);
     CHECK_EQ(rules_paths(row->roles, &local, &remote), row->want);
+}
+
+static const struct {
+    const char *name, *rules;
+    unsigned roles, want;
+    const char *variable, *value;
+} askers[] = {
+    {"not_asked", "use vma tcp_client *:*", ROLE_TCP_CLIENT, LOCAL, NULL, NULL},
+    {"use_sdp", "use sdp client * *:*", ROLE_TCP_CLIENT, ALL, NULL, NULL},
+    {"use_both", "use both server * *:*", ROLE_TCP_SERVER, ALL, NULL, NULL},
+    {"family", "", ROLE_TCP_CLIENT | ROLE_SDP, ALL, NULL, NULL},
+    {"family_forbidden", "use tcp client * *:*", ROLE_TCP_CLIENT | ROLE_SDP, 0, NULL, NULL},
+    {"simple", "", ROLE_TCP_CLIENT, ALL, "SIMPLE_LIBSDP", "1"},
+    {"paths_named", "use sdp client * *:*", ROLE_TCP_CLIENT, LOCAL, "SHUNT_PATHS", "local"},
+    {"rdma_off", "use sdp client * *:*", ROLE_TCP_CLIENT, LOCAL, "SHUNT_RDMA", "off"},
+};
+
+TEST_EACH(sdp_adds_rdma_beside_a_keeper, askers)
+{
+    struct address place = at("192.0.2.1", 80);
+    char ticket[sizeof(struct keeper_ticket) + 1] = "";
+
+    setenv("SHUNT_KEEPER", memset(ticket, 'a', sizeof ticket - 1), true);
+    if (row->variable)
+        setenv(row->variable, row->value, true);
+    load(row->rules);
+    CHECK_EQ(rules_paths(row->roles, &place, &place), row->want);
 }
 
 TEST(opt_in_and_application_id_from_vma)

@@ -1,4 +1,4 @@
-shunt_test_program(rdma_cases common.c failure.c refusal.c retreat.c traffic.c)
+shunt_test_program(rdma_cases common.c failure.c refusal.c retreat.c sdp.c traffic.c)
 target_compile_definitions(rdma_cases PRIVATE SHUNT_PROGRAM="$<TARGET_FILE:shunt>")
 add_dependencies(rdma_cases shunt shunt-keeper libshunt)
 
@@ -11,7 +11,7 @@ function(rdma_suite suite seconds labels)
 endfunction()
 
 rdma_suite(short 400 "")
-rdma_suite(guests 400 long --guests 2)
+rdma_suite(guests 600 long --guests 2)
 rdma_suite(doctor 300 long)
 rdma_suite(programs 1500 long)
 rdma_suite(kill 1500 long)

@@ -1,13 +1,36 @@
 #include "common.h"
 
-long device_packets(void)
+long number_in(const char *path)
 {
     char text[32];
-    FILE *file = fopen("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts", "re");
+    FILE *file = fopen(path, "re");
 
     CHECK(file && fgets(text, sizeof text, file));
     fclose(file);
     return strtol(text, NULL, 10);
+}
+
+long device_packets(void)
+{
+    return number_in("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts");
+}
+
+bool is_first_guest(void)
+{
+    return !strcmp(getenv("LAB_GUEST") ?: "", "1");
+}
+
+int connect_guests(int fd, int port)
+{
+    struct endpoint first = endpoint(getenv(is_first_guest() ? "LAB_ADDRESS" : "LAB_PEER"), port);
+
+    if (!is_first_guest()) {
+        WAIT_UNTIL(connect(fd, &first.any, first.size) == 0);
+        return fd;
+    }
+    OK(bind(fd, &first.any, first.size));
+    OK(listen(fd, 1));
+    return OK(accept(fd, NULL, NULL));
 }
 
 void talk_until_reason(int fd, const char *reason)

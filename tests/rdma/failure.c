@@ -46,22 +46,6 @@ TEST_ENDS(last_a_keeper_that_is_killed_breaks_the_stream)
     CHECK_ERRNO(read(fd, buffer, sizeof buffer), ECONNRESET);
 }
 
-static bool is_first_guest(void)
-{
-    return !strcmp(getenv("LAB_GUEST") ?: "", "1");
-}
-
-static int connect_guests(int port)
-{
-    if (is_first_guest())
-        return OK(accept(tcp_listen(getenv("LAB_ADDRESS"), port), NULL, NULL));
-
-    struct endpoint peer = endpoint(getenv("LAB_PEER"), port);
-    int fd = OK(socket(AF_INET, SOCK_STREAM, 0));
-    WAIT_UNTIL(connect(fd, &peer.any, peer.size) == 0);
-    return fd;
-}
-
 static void drop_rdma_packets(void)
 {
     if (is_first_guest())
@@ -82,7 +66,7 @@ static const struct outage {
 
 TEST_EACH(guests_lose_their_link, outages)
 {
-    int fd = connect_guests(PORT + (int)(row - outages));
+    int fd = connect_guests(OK(socket(AF_INET, SOCK_STREAM, 0)), PORT + (int)(row - outages));
     long before = device_packets();
 
     promote(fd);

@@ -26,6 +26,17 @@ TEST_ENDS(refusal_of_a_peer_that_does_not_know_the_stream)
     talk_until_reason(fd, "rdma-proof");
 }
 
+/* guest.sh gives the client a keeper of its own for these. */
+TEST_ENDS(keys_that_differ_are_refused)
+{
+    talk_until_reason(ends_connect(), "rdma-proof");
+}
+
+TEST_ENDS(keys_are_needed)
+{
+    talk_until_reason(ends_connect(), is_client() ? "rdma-key" : NULL);
+}
+
 TEST_ENDS(refusal_by_the_locked_memory_limit)
 {
     if (is_client()) {
