@@ -36,16 +36,21 @@ static ALWAYS_INLINE long move_buffer(struct sock *sock, struct io io, void *dat
 static NOINLINE ssize_t send_in_full(int fd, const void *data, size_t size, int flags,
                                      enum io_call call, struct name name)
 {
-    struct io io = {.fd = fd, .flags = flags, .call = call, .sending = true};
     struct sock *sock = sock_use(fd);
 
+    if (sock && unlikely(sock->lent) && !(flags & ~STREAM_PLAIN_FLAGS) &&
+        stream_send_quick(SHUNT_PATH_RDMA, sock, fd, data, size))
+        return (ssize_t)size;
+
+    struct io io = {.fd = fd, .flags = flags, .call = call, .sending = true};
     return sys_to_libc(sock ? move_buffer(sock, io, (void *)data, size, &name) : -EBADF);
 }
 
 static ALWAYS_INLINE ssize_t send_buffer(struct sock *sock, int fd, const void *data, size_t size,
                                          int flags, enum io_call call, struct name name)
 {
-    if (likely(!(flags & ~STREAM_PLAIN_FLAGS) && stream_send_quick(sock, fd, data, size)))
+    if (likely(!(flags & ~STREAM_PLAIN_FLAGS) &&
+               stream_send_quick(SHUNT_PATH_LOCAL, sock, fd, data, size)))
         return (ssize_t)size;
     return send_in_full(fd, data, size, flags, call, name);
 }

@@ -44,6 +44,7 @@ struct stream {
     size_t partial_size;
     bool at_stake; /* both ends were connected, so either may have sent */
     uint64_t progress;
+    size_t ring;
     uint64_t written; /* the write-back's position */
     uint64_t landing_deadline;
 };
@@ -112,8 +113,9 @@ static bool send_rest(struct stream *stream)
 {
     while (stream->written < stream->told.tail && !socket_failed(stream)) {
         ssize_t sent =
-            send(stream->socket, rdma_send_ring(stream->ledger) + stream->written % RDMA_RING,
-                 rdma_piece(stream->written, stream->told.tail - stream->written),
+            send(stream->socket,
+                 rdma_send_ring(stream->ledger) + rdma_offset(stream->ring, stream->written),
+                 rdma_piece(stream->ring, stream->written, stream->told.tail - stream->written),
                  MSG_DONTWAIT | MSG_NOSIGNAL);
         if (sent < 0)
             return errno == EAGAIN;
@@ -129,11 +131,11 @@ static bool send_rest_by_force(struct stream *stream)
     int size = sys_option(fd, SOL_SOCKET, SO_SNDBUF),
         locks = sys_option(fd, SOL_SOCKET, SO_BUF_LOCK);
     int mark = sys_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT);
-    bool small = (size_t)size < 2 * RDMA_RING;
+    bool small = (size_t)size < 2 * RDMA_LEAST_RING; /* a larger ring was made to fit */
 
     sys_set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT32_MAX);
     if (small)
-        sys_set_option(fd, SOL_SOCKET, SO_SNDBUF, RDMA_RING);
+        sys_set_option(fd, SOL_SOCKET, SO_SNDBUF, RDMA_LEAST_RING);
     bool more = send_rest(stream);
     if (small) {
         sys_set_option(fd, SOL_SOCKET, SO_SNDBUF, size / 2);
@@ -211,12 +213,13 @@ static void settle(struct stream *stream)
         stop(stream, REASON_PEER_LEFT);
     close_side(stream);
 
+    stream->ring = rdma_ring_between(&stream->told.endpoint, &stream->heard.endpoint);
     stream->written = stream->heard.consumed;
     uint64_t unread = stream->told.tail - stream->written;
     if (!stream->at_stake) {
         release(stream);
     } else if (stream->heard.stage != RDMA_STOPPED || stream->written < RDMA_PREFACE ||
-               unread > RDMA_RING) {
+               unread > stream->ring) {
         break_stream(stream);
     } else {
         stream->ledger->written_back = unread;

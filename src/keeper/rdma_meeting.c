@@ -44,7 +44,7 @@ struct greeting {
     uint64_t magic;
     uint16_t version;
     uint16_t port; /* the caller's end of the stream, or where the listener takes the side call */
-    uint32_t zero;
+    uint32_t wish;
     uint8_t nonce[16];
 };
 
@@ -242,7 +242,7 @@ static bool note_way(struct rdma_meeting *meeting)
 static bool greet(struct rdma_meeting *meeting, uint16_t port)
 {
     struct greeting greeting = {
-        .magic = MAGIC, .version = RDMA_VERSION, .port = port};
+        .magic = MAGIC, .version = RDMA_VERSION, .port = port, .wish = meeting->ledger->wish};
     struct rdma_conn_param parameters = {.private_data = &greeting,
                                          .private_data_len = sizeof greeting,
                                          .retry_count = 7,
@@ -262,6 +262,7 @@ static enum reason hear(struct rdma_meeting *meeting, const struct greeting *gre
     if (greeting->magic != MAGIC)
         return REASON_RDMA_PEER;
     memcpy(meeting->claim.nonces[!meeting->listens], greeting->nonce, sizeof greeting->nonce);
+    meeting->ledger->peer_wish = greeting->wish;
     return greeting->version == RDMA_VERSION ? REASON_NONE : REASON_PEER_VERSION;
 }
 

@@ -246,11 +246,12 @@ void wire_stream_settle(void);
 /* send, for a healthy lane with room. Returns false, having done nothing, if it is not that simple.
  */
 bool local_give(struct flow *flow, int fd, const void *data, size_t size);
+bool rdma_give(struct flow *flow, const void *data, size_t size);
 
 /* peek, a copy and consume in one, for a healthy lane. Returns the bytes taken, 0 if there are none
  * yet, or -1 if it is not that simple. `again` says that the last call returned 0. */
 long local_take(struct flow *flow, void *data, size_t size, bool again);
-long rdma_take(struct flow *flow, void *data, size_t size);
+long rdma_take(struct flow *flow, void *data, size_t size, bool again);
 
 /* Calls a flow's path. Naming the local one lets link-time optimisation inline it. */
 #define flow_call(flow, call, ...)                                                            \

@@ -16,7 +16,7 @@ struct stream {
     const void *mid_call;  /* the thread whose send is partly on the path */
     int error;             /* a one-shot error that a past flow consumed */
     unsigned untried;      /* paths, a bit each */
-    bool quick;            /* stream_send_quick() may be used; each tick clears it */
+    uint8_t quick; /* the path on which stream_send_quick() may be used; each tick clears it */
     bool firewall_due;
     bool send_stopped;
     bool abandoned; /* we reset it for the sake of other programs, and read on ourselves */
@@ -97,15 +97,18 @@ void shadow_put_back(struct shadow *shadow, int fd);
 /* Flags that change nothing on a path. */
 #define STREAM_PLAIN_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_EOR | MSG_CONFIRM | MSG_DONTROUTE)
 
-/* The usual send, with nothing in its way. With false the caller makes the call in full. */
-static ALWAYS_INLINE bool stream_send_quick(struct sock *sock, int fd, const void *data,
-                                            size_t size)
+/* The usual send on `path`, a constant, with nothing in its way. With false the caller makes the
+ * call in full. */
+static ALWAYS_INLINE bool stream_send_quick(enum shunt_path path, struct sock *sock, int fd,
+                                            const void *data, size_t size)
 {
     struct stream *stream = stream_of(sock);
 
     if (sock->ops != &stream_ops || !size || !biased_try(&sock->send.lock, HOLD_SEND))
         return false;
-    bool sent = load_relaxed(&stream->quick) && local_give(stream->flow, fd, data, size);
+    bool sent = load_relaxed(&stream->quick) == path &&
+                (path == SHUNT_PATH_LOCAL ? local_give(stream->flow, fd, data, size)
+                                          : !stream->error && rdma_give(stream->flow, data, size));
     if (likely(sent)) {
         sock->stats.sent.fast.bytes += size;
         sock->stats.sent.fast.messages++;

@@ -97,7 +97,9 @@ long stream_set_option(struct sock *sock, int fd, int level, int name, const voi
     struct stream *stream = stream_of(sock);
     long result = 0;
 
-    if (sock->hot && is_kernel_option(level, name))
+    /* An rdma ring is made to fit the send buffer. */
+    if (sock->hot && (is_kernel_option(level, name) ||
+                      (sock->stats.path == SHUNT_PATH_RDMA && limits_sending(level, name))))
         sock_retreat(sock, fd, REASON_OPTION);
 
     sock_lock(sock, true);

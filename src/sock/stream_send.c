@@ -123,9 +123,8 @@ static enum send_result send_by_path(struct sock *sock, struct io *io)
     if (sent) {
         stream->run.sends = 0;
         /* Set before attending. A tick does the reverse, so a quick send is always attended. */
-        if (!stream->quick && !stream->shadow.cork && !sock->file.share &&
-            stream->flow->path == &local_stream_path)
-            store_fenced(&stream->quick, true);
+        if (!stream->quick && !stream->shadow.cork && !sock->file.share && !sock->frozen)
+            store_fenced(&stream->quick, stream->flow->path->id);
         sock_attend_later(sock);
     }
     return result;

@@ -9,13 +9,13 @@
 #include "wait/spin.h"
 
 #define QUICK_TURNS 2048
-#define QUICK_RDMA_TURNS 256
+#define QUICK_RDMA_TURNS 16
 
 static ALWAYS_INLINE long quick_take(const struct stream_path *path, struct flow *flow, void *data,
                                      size_t size, bool again)
 {
     return path == &local_stream_path ? local_take(flow, data, size, again)
-                                      : rdma_take(flow, data, size);
+                                      : rdma_take(flow, data, size, again);
 }
 
 /* Returns how much it read from `path`, a constant. With 0 the caller makes the call in full. */

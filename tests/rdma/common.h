@@ -7,10 +7,15 @@
 #include "support/path.h"
 
 #define KIB ((size_t)1024)
-#define RING (256 * KIB)
+
+long number_in(const char *path);
 
 /* The packets that the device has sent, acknowledgements too. */
 long device_packets(void);
+
+/* With two guests: connects `fd`, a new stream socket, to the other's, and returns this end. */
+int connect_guests(int fd, int port);
+bool is_first_guest(void);
 
 /* Passes messages until `fd` is on the kernel for this reason. Only the other end need be right if
  * `reason` is NULL. */

@@ -1,5 +1,5 @@
 #!/bin/bash
-# guest.sh BUILD SUITE: one suite of the rdma path's tests, in a guest of the lab.
+# guest.sh BUILD SUITE [SEED EPISODES]: one suite of the rdma path's tests, in a guest of the lab.
 set -eu
 build=$1
 export TEST_SHUNT=both TEST_PATH=rdma
@@ -14,35 +14,45 @@ run() {
 case $2 in
 short)
     run rdma/rdma_cases --jobs 4 'traffic_*' 'retreat_*' 'refusal_*'
+    head -c 32 /dev/urandom >/run/other.key
+    with_key="$build/shunt run ${paths[*]} --rdma-key"
+    TEST_CLIENT="$with_key /run/other.key --" run rdma/rdma_cases 'keys_that_differ_*'
+    TEST_CLIENT="$with_key /run/no.key --" run rdma/rdma_cases keys_are_needed
+    mount -t tracefs none /sys/kernel/tracing
     run rdma/rdma_cases --jobs 1 'alone_*'
     run rdma/rdma_cases 'last_*'
     ;;
 guests)
+    paths=()
+    printf 'use %s\n' {'sdp server','sdp client'}' * *:7101' {'both server','both client'}' * *:7102' \
+        >/etc/libsdp.conf
+    run rdma/rdma_cases --jobs 1 --timeout 100 'sdp_*'
     paths=(--rdma)
     tc qdisc add dev eth0 clsact
     run rdma/rdma_cases --jobs 1 --timeout 100 'guests_*'
     ;;
 doctor)
     "$build/shunt" doctor | tee /dev/stderr | grep -c "The rdma path works"
+    SHUNT_RDMA_KEY=/run/no.key "$build/shunt" doctor | grep "NO  there is a key"
     ;;
 programs)
     "$(dirname "$0")/programs.py" "$build"
     ;;
 tcp)
-    # Left out: what needs ports or a network of its own, counts descriptors or wake-ups, expects
-    # a reason of `local`'s, or needs more room than a ring has (see docs/differences.md).
+    # The other groups need ports or a network of their own, count descriptors or wake-ups, or are
+    # about the ways of `local`.
     run tcp/tcp_cases --jobs 3 --timeout 200 'stream_*' 'close_*' 'exit_*' 'epoll_*' 'poll_*' \
-        'select_*' 'signal_*' 'threads_*' 'bad_*' 'empty_*' 'successful_*' \
-        '-*_fit*_the_buffer*' '-epoll_tells_apart_*/before_promotion' '-epoll_hears_an_entry_*'
+        'select_*' 'signal_*' 'threads_*' 'bad_*' 'empty_*' 'successful_*'
     ;;
 kill)
     run kill/kill_cases --jobs 1 --timeout 300
     ;;
 differential)
-    # The tester preloads the library into one of its two worlds. It does not know that a ring
-    # is full sooner than the kernel, which some later seeds (38 is the first) take for a fault.
+    # Each look for an interface that is not there would run modprobe.
+    echo >/proc/sys/kernel/modprobe
+    # The tester preloads the library into one of its two worlds.
     "$build/shunt" run --paths rdma -- env -u LD_PRELOAD "$build/tests/differential/differential" \
-        --episodes 35 --calls 2000 "$build/libshunt.so"
+        --seed "${3:-1}" --episodes "${4:-60}" --calls 2000 "$build/libshunt.so"
     ;;
 esac
 

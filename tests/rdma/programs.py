@@ -82,12 +82,17 @@ class Programs(unittest.TestCase):
         sums = self.over_rdma(["sh", "-c", f"seq 1000000 | {client} | cksum; seq 1000000 | cksum"])
         self.assertEqual(*sums.splitlines())
 
-    def test_stat_shows_the_path_and_a_plain_peer_works(self):
+    def test_stat_and_top_show_the_path_and_a_plain_peer_works(self):
         server = self.serve(f"sockperf sr --tcp -i {ADDRESS} -p 5005", 5005)
         client = subprocess.Popen(command(f"sockperf pp --tcp -i {ADDRESS} -p 5005 -t 100",
                                           ON_RDMA), stdout=subprocess.DEVNULL)
         self.addCleanup(client.kill)
-        self.await_stat(server, r"on rdma")
+        self.await_text(lambda: self.stat(server), r"on rdma")
+        tmux = ["tmux", "-S", "/run/tmux", "-f", "/dev/null"]
+        subprocess.check_call([*tmux, "new", "-d", "-x", "160", "-y", "12", f"{SHUNT} top"])
+        self.addCleanup(subprocess.call, [*tmux, "kill-server"])
+        self.await_text(lambda: subprocess.check_output([*tmux, "capture-pane", "-p"], text=True),
+                        r"sockperf .*:5005 .* rdma ")
         client.kill()
         client.wait()
 
@@ -106,10 +111,10 @@ class Programs(unittest.TestCase):
     def stat(self, process):
         return subprocess.check_output([SHUNT, "stat", str(process.pid)], text=True)
 
-    def await_stat(self, process, pattern):
+    def await_text(self, read, pattern):
         deadline = time.monotonic() + PATIENCE
-        while not re.search(pattern, self.stat(process)):
-            self.assertLess(time.monotonic(), deadline, self.stat(process))
+        while not re.search(pattern, text := read()):
+            self.assertLess(time.monotonic(), deadline, text)
             time.sleep(0.5)
 
 

@@ -1,9 +1,11 @@
 /* Bytes on a healthy link. */
 #include "common.h"
 
+#include <linux/perf_event.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
 
 TEST_ENDS(traffic_of_every_size_takes_the_device)
 {
@@ -17,22 +19,50 @@ TEST_ENDS(traffic_of_every_size_takes_the_device)
     meet();
 }
 
-/* Each write is one packet and draws one acknowledgement. Replies carry all the credit. */
-TEST_ENDS(alone_a_small_message_is_one_request)
+/* A counter of the times that this thread passes one of the kernel's tracepoints. */
+static int count_passes(const char *tracepoint)
 {
-    int fd = ends_promoted();
-    long before = device_packets();
+    char path[128];
+
+    snprintf(path, sizeof path, "/sys/kernel/tracing/events/%s/id", tracepoint);
+    struct perf_event_attr event = {
+        .type = PERF_TYPE_TRACEPOINT, .size = sizeof event, .config = number_in(path)};
+    return (int)OK(syscall(SYS_perf_event_open, &event, 0, -1, -1, 0));
+}
+
+static long passes(int counter)
+{
+    long count;
+
+    CHECK_EQ(read(counter, &count, sizeof count), sizeof count);
+    return count;
+}
+
+/* Soft-RoCE's doorbell is a write(), so those count the posts. Each request is one packet and draws
+ * one acknowledgement. Replies carry all the credit. */
+TEST_ENDS(alone_a_small_message_is_one_request_and_no_call_of_ours)
+{
+    int fd = ends_promoted(), rounds = 1000, quiet_rounds = 0;
+    int calls = count_passes("raw_syscalls/sys_enter");
+    int doorbells = count_passes("syscalls/sys_enter_write");
+    long packets = device_packets();
 
     meet();
-    for (int i = 0; i < 1000; i++) {
-        if (is_server())
-            recv_pattern(fd, i, 64);
-        send_pattern(fd, i, 64);
-        if (is_client())
-            recv_pattern(fd, i, 64);
+    if (is_client())
+        send_pattern(fd, 0, 64);
+    for (int i = 0; i < rounds; i++) {
+        CHECK_EQ(poll_one(fd, POLLIN, PATIENCE_MS), POLLIN);
+        long rung = passes(doorbells), called = passes(calls);
+        recv_pattern(fd, i, 64);
+        send_pattern(fd, i + is_client(), 64);
+        /* The doorbell, and this read of the counter. */
+        quiet_rounds += passes(calls) - called == 2;
+        CHECK_EQ(passes(doorbells) - rung, 1);
     }
-    CHECK_GE(device_packets() - before, 2000);
-    CHECK_LE(device_packets() - before, 4000 + 20);
+    /* The first send after a pause wakes the service thread. */
+    CHECK_GE(quiet_rounds, rounds * 9 / 10);
+    CHECK_GE(device_packets() - packets, 2 * rounds);
+    CHECK_LE(device_packets() - packets, 4 * rounds + 20);
     meet();
 }
 
@@ -68,6 +98,12 @@ TEST_ENDS(traffic_follows_bytes_that_wait_in_the_kernel)
     meet();
 }
 
+/* The largest power of two that the send buffer can take back. */
+static size_t ring_of(int fd)
+{
+    return (size_t)1 << (31 - __builtin_clz(get_option(fd, SOL_SOCKET, SO_SNDBUF) / 8 * 7));
+}
+
 static const struct {
     const char *name;
     uint32_t mode;
@@ -85,14 +121,14 @@ TEST_ENDS_EACH(traffic_stops_at_a_full_ring_until_it_is_read, triggers)
     }
     OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
     CHECK_EQ(epoll_wait(set, &event, 1, 0), 1);
-    size_t sent = send_until_full(fd, 0);
+    size_t ring = ring_of(fd), sent = send_until_full(fd, 0);
     int polled = poll_one(fd, POLLOUT, 0), waited = epoll_wait(set, &event, 1, 20);
     /* On a slow machine the stream may have stalled for long enough to retreat. */
     if (shunt_path(fd) == SHUNT_PATH_RDMA) {
-        CHECK_LE(sent, RING);
+        CHECK_LE(sent, ring);
         CHECK_EQ(polled | waited, 0);
     }
-    CHECK_FAST_SENT(fd, RING - 100);
+    CHECK_FAST_SENT(fd, ring - 100);
     trade((long)sent);
     CHECK_EQ(waited ?: epoll_wait(set, &event, 1, PATIENCE_MS), 1);
     CHECK_EQ(event.events, EPOLLOUT);
@@ -103,11 +139,12 @@ TEST_ENDS_EACH(traffic_stops_at_a_full_ring_until_it_is_read, triggers)
 TEST_ENDS(traffic_larger_than_the_ring_can_be_sent_before_any_is_read)
 {
     int fd = ends_promoted();
+    size_t size = ring_of(fd) + 100 * KIB;
 
-    send_pattern(fd, 0, 2 * RING);
+    send_pattern(fd, 0, size);
     meet();
-    recv_pattern(fd, 0, 2 * RING);
-    CHECK_FAST_SENT(fd, RING / 2);
+    recv_pattern(fd, 0, (size_t)trade((long)size));
+    CHECK_FAST_SENT(fd, size / 2);
 }
 
 TEST_ENDS(traffic_wakes_a_sleeping_reader)
@@ -142,6 +179,6 @@ TEST_ENDS(traffic_with_a_thread_for_each_direction)
     CHECK_EQ(pthread_create(&sender, NULL, send_all, &fd), 0);
     recv_pattern(fd, 0, 2048 * KIB);
     CHECK_EQ(pthread_join(sender, NULL), 0);
-    CHECK_FAST_RECEIVED(fd, RING);
+    CHECK_FAST_RECEIVED(fd, 256 * KIB);
     meet();
 }

@@ -6,17 +6,18 @@
  * its program's two cursors and tells the other, and then writes back what the peer had not read.
  * So neither program has to be running.
  *
- * Positions count the bytes of one direction. Byte n lies at n % RDMA_RING in the sender's ring and
- * in the receiver's. The first RDMA_PREFACE bytes are not the program's: they say how many bytes
- * the kernel carried before. */
+ * Positions count the bytes of one direction. Its two rings, the sender's and the receiver's, are
+ * used to the same size, a power of two, and byte n lies at n modulo that in both. The first
+ * RDMA_PREFACE bytes are not the program's: they say how many bytes the kernel carried before. */
 #pragma once
 
 #include <infiniband/verbs.h>
 
 #include "base/opening.h"
 
-#define RDMA_VERSION 1
-#define RDMA_RING ((size_t)256 * 1024)
+#define RDMA_VERSION 2
+#define RDMA_LEAST_RING ((size_t)256 * 1024)
+#define RDMA_MOST_RING ((size_t)4096 * 1024)
 #define RDMA_PREFACE sizeof(uint64_t)
 #define RDMA_FROZEN (UINT64_C(1) << 63)
 
@@ -35,11 +36,12 @@ enum rdma_stage {
 };
 
 struct rdma_endpoint {
-    uint64_t address; /* of its ring */
+    uint64_t address; /* of its receiving ring */
     uint32_t key;
     uint32_t queue_pair;
     uint32_t window; /* messages that it can take before it has looked at any */
-    uint32_t zero;
+    uint32_t mtu;    /* enum ibv_mtu */
+    uint32_t send_ring, receive_ring;
 };
 
 /* The connection manager's answers: how to take a queue pair through INIT, RTR and RTS. */
@@ -58,11 +60,14 @@ struct rdma_ledger {
 
     /* The program's. */
     OWN_LINE uint32_t stage;
+    uint32_t accepted; /* the connection was */
+    uint32_t wish;     /* for the size of the rings that it sends by */
     struct rdma_endpoint own;
     struct opening opening;
 
     /* The keeper's. */
-    uint32_t found; /* the peer has proved itself, and `way` is set */
+    uint32_t found; /* the peer has proved itself, and `way` and `peer_wish` are set */
+    uint32_t peer_wish;
     uint32_t peer_stage;
     uint32_t reason;   /* enum reason: what the meeting waits for, or why the keeper froze */
     uint32_t released; /* a futex: the kernel has everything, and the keeper has let go */
@@ -71,9 +76,9 @@ struct rdma_ledger {
     struct rdma_way way;
 };
 
-/* The memfd: the ledger, then the sender's ring on a page boundary of any machine. */
+/* The memfd: the ledger, then room for the sender's ring on a page boundary of any machine. */
 #define RDMA_RING_OFFSET ((size_t)64 * 1024)
-#define RDMA_MEMORY (RDMA_RING_OFFSET + RDMA_RING)
+#define RDMA_MEMORY (RDMA_RING_OFFSET + RDMA_MOST_RING)
 
 static inline char *rdma_send_ring(struct rdma_ledger *ledger)
 {
@@ -92,8 +97,30 @@ static inline void rdma_freeze(struct rdma_ledger *ledger)
     fetch_or(&ledger->consumed, RDMA_FROZEN);
 }
 
-/* The part of `size` bytes from `position` that lies before the ring's end. */
-static inline size_t rdma_piece(uint64_t position, size_t size)
+/* The largest size of a ring that is at most `limit`, or else the least. */
+static inline uint32_t rdma_ring_within(uint64_t limit)
 {
-    return min_u64(size, RDMA_RING - position % RDMA_RING);
+    uint32_t size = RDMA_MOST_RING;
+
+    while (size > limit && size > RDMA_LEAST_RING)
+        size /= 2;
+    return size;
+}
+
+/* The size that one direction uses, whatever either end has claimed. */
+static inline uint32_t rdma_ring_between(const struct rdma_endpoint *sender,
+                                         const struct rdma_endpoint *receiver)
+{
+    return rdma_ring_within(min_u64(sender->send_ring, receiver->receive_ring));
+}
+
+static inline size_t rdma_offset(size_t ring, uint64_t position)
+{
+    return position & (ring - 1);
+}
+
+/* The part of `size` bytes from `position` that lies before the ring's end. */
+static inline size_t rdma_piece(size_t ring, uint64_t position, size_t size)
+{
+    return min_u64(size, ring - rdma_offset(ring, position));
 }

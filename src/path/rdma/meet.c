@@ -10,6 +10,7 @@
 
 #define FREE_RETRY MILLISECOND
 #define AUDIT_REMINDER (5 * MILLISECOND)
+#define DEVICE_PERIOD (500 * MILLISECOND)
 
 static struct pool streams = POOL_OF(struct rdma_stream);
 
@@ -17,7 +18,7 @@ static struct {
     uint32_t generation; /* of the process that the rest belongs to */
     uint32_t busy;       /* a thread is making or freeing queues */
     bool audited;        /* once, with libibverbs */
-    uint64_t reminded_at;
+    uint64_t reminded_at, devices_heard_at;
     struct lock link_lock;
     struct hidden link;
 } path;
@@ -27,9 +28,9 @@ static void notice_fork(void)
 {
     if (path.generation == stats.generation)
         return;
+    rdma_queue_after_fork(path.busy);
     memset(&path, 0, sizeof path);
     path.generation = stats.generation;
-    rdma_queue_after_fork();
 }
 
 /* Returns the keeper's answer, or -errno. */
@@ -104,6 +105,8 @@ static enum reason hand_to_keeper(struct rdma_stream *stream, int fd)
     int result = ledger && shm_populate(ledger, sizeof *ledger) ? 0 : -ENOMEM;
     if (!result) {
         ledger->opening = *stream->opening;
+        ledger->accepted = stream->accepted;
+        ledger->wish = rdma_ring_for(fd);
         result = call_keeper(
             stream, &(struct keeper_message){.op = RDMA_OPEN, .fds = {fd, memory}, .fd_count = 2});
     }
@@ -128,7 +131,10 @@ static enum reason prepare(struct rdma_stream *stream)
     stream->ledger->own = (struct rdma_endpoint){.address = (uintptr_t)queue->ring,
                                                  .key = queue->receive_region->rkey,
                                                  .queue_pair = queue->pair->qp_num,
-                                                 .window = stream->window};
+                                                 .window = stream->window,
+                                                 .mtu = queue->mtu,
+                                                 .send_ring = queue->send_ring,
+                                                 .receive_ring = queue->receive_ring};
     return REASON_NONE;
 }
 
@@ -136,8 +142,13 @@ static enum reason connect_pair(struct rdma_stream *stream)
 {
     const struct rdma_endpoint *peer = &stream->ledger->peer;
 
+    stream->out.ring = rdma_ring_between(&stream->ledger->own, peer);
+    stream->in.ring = rdma_ring_between(peer, &stream->ledger->own);
     stream->peer_ring = peer->address;
-    stream->peer_key = peer->key;
+    stream->out.bytes.lkey = stream->queue.send_region->lkey;
+    stream->out.request = (struct ibv_send_wr){.sg_list = &stream->out.bytes,
+                                               .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+                                               .wr.rdma.rkey = peer->key};
     stream->peer_window = min_u64(peer->window, RDMA_MOST_DEPTH);
     return rdma_queue_connect(&stream->queue, stream->ledger) ? REASON_NONE : REASON_RDMA_DEVICE;
 }
@@ -285,10 +296,21 @@ static void drop_idle_link(void)
     store_release(&path.busy, false);
 }
 
+static void hear_devices(uint64_t now)
+{
+    if (now < path.devices_heard_at + DEVICE_PERIOD || exchange(&path.busy, true))
+        return;
+    path.devices_heard_at = now;
+    rdma_queue_hear_devices();
+    store_release(&path.busy, false);
+}
+
 static uint64_t do_chores(uint64_t now)
 {
     uint64_t next = FOREVER;
 
+    if (path.generation == stats.generation)
+        hear_devices(now);
     pool_each (struct rdma_stream, stream, &streams) {
         uint64_t alarm = is_here(stream, RDMA_LIVE) ? load_acquire(&stream->out.alarm) : 0;
         if (alarm)

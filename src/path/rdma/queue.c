@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "base/loader.h"
 #include "base/pool.h"
@@ -18,6 +19,8 @@
     X(ibv_free_device_list)     \
     X(ibv_open_device)          \
     X(ibv_close_device)         \
+    X(ibv_get_async_event)      \
+    X(ibv_ack_async_event)      \
     X(ibv_query_device)         \
     X(ibv_query_port)           \
     X(ibv_alloc_pd)             \
@@ -38,6 +41,9 @@ LOADER(verbs, VERBS_FUNCTIONS)
 #define MOST_DEVICES 16
 #define LEAST_DEPTH 64
 #define WANTED_INLINE 256
+/* Rings are larger than the least only while all together lock less than this, or than half of the
+ * process's limit. */
+#define AMPLE_MEMORY ((size_t)128 * 1024 * 1024)
 /* 4.096 us << 16 is 268 ms. Seven retries then find a dead link within a few seconds, where the
  * subnet's own figure can take a minute. A false alarm only costs a retreat. */
 #define LONGEST_ACK_TIMEOUT 16
@@ -49,15 +55,20 @@ struct rdma_device {
     struct ibv_context *context;
     struct hidden commands, events;
     unsigned queues;
+    bool broken;
 };
 
 static struct rdma_device devices[MOST_DEVICES];
 static unsigned queues_open;
+static size_t locked_bytes;
+static bool library_lost;
 
-void rdma_queue_after_fork(void)
+void rdma_queue_after_fork(bool in_library)
 {
     memset(devices, 0, sizeof devices);
     queues_open = 0;
+    locked_bytes = 0;
+    library_lost |= in_library;
 }
 
 /* The program may have claimed a descriptor's number since the last call. */
@@ -76,6 +87,36 @@ static void close_device(struct rdma_device *device)
     device->context->async_fd = hidden_release(&device->events);
     verbs.ibv_close_device(device->context);
     device->context = NULL;
+    device->broken = false;
+}
+
+/* A queue pair's own errors also fail its requests, and a port may come back in time. */
+static bool is_fatal(enum ibv_event_type type)
+{
+    return type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR;
+}
+
+void rdma_queue_hear_devices(void)
+{
+    struct ibv_async_event event;
+
+    for (struct rdma_device *device = devices; device < devices + MOST_DEVICES; device++) {
+        bool broken = false;
+
+        if (!device->context)
+            continue;
+        while (verbs.ibv_get_async_event(context_of(device), &event) == 0) {
+            broken |= is_fatal(event.event_type);
+            verbs.ibv_ack_async_event(&event);
+        }
+        if (broken || errno == EIO)
+            store_relaxed(&device->broken, true);
+    }
+}
+
+bool rdma_queue_is_broken(const struct rdma_queue *queue)
+{
+    return load_relaxed(&queue->device->broken);
 }
 
 static struct ibv_context *open_context(const char *name)
@@ -99,12 +140,14 @@ static struct rdma_device *find_device(const char *name)
     for (struct rdma_device *device = devices; device < devices + MOST_DEVICES; device++) {
         if (!device->context)
             unused = device;
-        else if (!strncmp(device->context->device->name, name, IBV_SYSFS_NAME_MAX))
+        else if (!device->broken &&
+                 !strncmp(device->context->device->name, name, IBV_SYSFS_NAME_MAX))
             return device;
     }
     if (!unused || !(unused->context = open_context(name)))
         return NULL;
 
+    sys(fcntl, unused->context->async_fd, F_SETFL, O_NONBLOCK);
     bool kept = hidden_keep(&unused->commands, unused->context->cmd_fd);
     if (hidden_keep(&unused->events, unused->context->async_fd) && kept)
         return unused;
@@ -112,7 +155,8 @@ static struct rdma_device *find_device(const char *name)
     return NULL;
 }
 
-static bool read_limits(struct rdma_queue *queue, struct ibv_context *context, uint8_t port)
+static bool read_limits(struct rdma_queue *queue, struct ibv_context *context, uint8_t port,
+                        uint64_t *most_region)
 {
     struct ibv_device_attr device;
     struct ibv_port_attr link = {0};
@@ -122,20 +166,36 @@ static bool read_limits(struct rdma_queue *queue, struct ibv_context *context, u
         return false;
     queue->depth = min_u64(RDMA_MOST_DEPTH, min_u64(device.max_qp_wr, device.max_cqe));
     queue->most_message = link.max_msg_sz;
+    queue->mtu = link.active_mtu;
+    *most_region = device.max_mr_size;
     return queue->depth >= LEAST_DEPTH && link.max_msg_sz >= RDMA_PREFACE &&
-           device.max_mr_size >= RDMA_RING;
+           device.max_mr_size >= RDMA_LEAST_RING;
 }
 
-static bool register_rings(struct rdma_queue *queue, struct rdma_ledger *ledger)
+static uint32_t grant_ring(uint64_t wish)
 {
-    queue->ring = pages_get(RDMA_RING);
+    struct rlimit limit = {0};
+
+    sys(prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
+    uint64_t ample = min_u64(AMPLE_MEMORY, limit.rlim_cur / 2);
+    uint32_t size = rdma_ring_within(min_u64(wish, ample - min_u64(ample, locked_bytes)));
+    locked_bytes += size;
+    return size;
+}
+
+static bool register_rings(struct rdma_queue *queue, struct rdma_ledger *ledger, uint64_t most)
+{
+    queue->send_ring = grant_ring(min_u64(ledger->wish, most));
+    queue->receive_ring = grant_ring(min_u64(ledger->peer_wish, most));
+    queue->ring = pages_get(queue->receive_ring);
     if (!queue->ring)
         return false;
     /* Otherwise each fork would copy it, since it is pinned. */
-    sys(madvise, queue->ring, RDMA_RING, MADV_DONTFORK);
-    queue->receive_region = verbs.ibv_reg_mr(queue->domain, queue->ring, RDMA_RING,
+    sys(madvise, queue->ring, queue->receive_ring, MADV_DONTFORK);
+    queue->receive_region = verbs.ibv_reg_mr(queue->domain, queue->ring, queue->receive_ring,
                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-    queue->send_region = verbs.ibv_reg_mr(queue->domain, rdma_send_ring(ledger), RDMA_RING, 0);
+    queue->send_region =
+        verbs.ibv_reg_mr(queue->domain, rdma_send_ring(ledger), queue->send_ring, 0);
     return queue->receive_region && queue->send_region;
 }
 
@@ -177,6 +237,8 @@ static bool take_step(struct rdma_queue *queue, const struct rdma_ledger *ledger
 
     attributes.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
     attributes.dest_qp_num = ledger->peer.queue_pair;
+    /* On RoCE the connection manager knows only the caller's MTU. */
+    attributes.path_mtu = min_u64(attributes.path_mtu, min_u64(queue->mtu, ledger->peer.mtu));
     attributes.min_rnr_timer = SHORT_NOT_READY_TIMER;
     if (!attributes.timeout || attributes.timeout > LONGEST_ACK_TIMEOUT)
         attributes.timeout = LONGEST_ACK_TIMEOUT;
@@ -186,7 +248,7 @@ static bool take_step(struct rdma_queue *queue, const struct rdma_ledger *ledger
 
 enum reason rdma_queue_open(struct rdma_queue *queue, struct rdma_ledger *ledger)
 {
-    if (!verbs_load("libibverbs.so.1"))
+    if (library_lost || !verbs_load("libibverbs.so.1"))
         return REASON_RDMA_LIBRARY;
     if (queues_open >= RDMA_MOST_QUEUES)
         return REASON_RDMA_FULL;
@@ -197,14 +259,14 @@ enum reason rdma_queue_open(struct rdma_queue *queue, struct rdma_ledger *ledger
     queues_open++;
 
     struct ibv_context *context = context_of(queue->device);
-    if (!read_limits(queue, context, ledger->way.steps[0].attributes.port_num))
+    uint64_t most_region;
+    if (!read_limits(queue, context, ledger->way.steps[0].attributes.port_num, &most_region))
         return REASON_RDMA_DEVICE;
     queue->domain = verbs.ibv_alloc_pd(context);
     if (!queue->domain)
         return REASON_RDMA_FULL;
-    if (!register_rings(queue, ledger))
+    if (!register_rings(queue, ledger, most_region))
         return REASON_RDMA_MEMORY;
-    queue->local_key = queue->send_region->lkey;
     if (!make_completion_queues(queue, context) || !make_pair(queue) ||
         !take_step(queue, ledger, 0) || !rdma_queue_expect(queue, queue->depth))
         return REASON_RDMA_FULL;
@@ -238,7 +300,8 @@ void rdma_queue_close(struct rdma_queue *queue)
     if (queue->receive_region)
         verbs.ibv_dereg_mr(queue->receive_region);
     if (queue->ring)
-        pages_put(queue->ring, RDMA_RING);
+        pages_put(queue->ring, queue->receive_ring);
+    locked_bytes -= queue->send_ring + queue->receive_ring;
     if (queue->domain)
         verbs.ibv_dealloc_pd(queue->domain);
     queues_open--;
@@ -256,12 +319,12 @@ bool rdma_queue_post(struct rdma_queue *queue, struct ibv_send_wr *request)
 
 bool rdma_queue_expect(struct rdma_queue *queue, unsigned count)
 {
-    struct ibv_recv_wr chain[16] = {0}, *refused;
+    struct ibv_recv_wr chain[16], *refused;
     int error = 0;
 
     context_of(queue->device);
-    for (unsigned i = 1; i < COUNT_OF(chain); i++)
-        chain[i].next = &chain[i - 1];
+    for (unsigned i = 0; i < COUNT_OF(chain); i++)
+        chain[i] = (struct ibv_recv_wr){.next = i ? &chain[i - 1] : NULL};
     for (unsigned length; count && !error; count -= length) {
         length = min_u64(count, COUNT_OF(chain));
         error = ibv_post_recv(queue->pair, &chain[length - 1], &refused);

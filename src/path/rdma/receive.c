@@ -6,6 +6,7 @@
 #include "path/rdma/stream.h"
 
 #define COLLECT_BATCH 16
+#define SPINNING_POLLS 32
 
 #define REARM_PERIOD MILLISECOND
 #define SHORTEST_NAP (100 * MICROSECOND)
@@ -25,7 +26,7 @@ static ALWAYS_INLINE enum reason take_message(struct rdma_stream *stream,
     uint64_t arrived = in->arrived + message->byte_len;
     if (unlikely(message->opcode != IBV_WC_RECV_RDMA_WITH_IMM ||
                  peer_consumed > load_acquire(&stream->out.tail) ||
-                 arrived - load_acquire(&in->consumed) > RDMA_RING))
+                 arrived - load_acquire(&in->consumed) > in->ring))
         return REASON_PEER_BROKE;
 
     store_release(&in->peer_consumed, peer_consumed);
@@ -38,7 +39,14 @@ static ALWAYS_INLINE enum reason take_message(struct rdma_stream *stream,
     return REASON_NONE;
 }
 
-void rdma_collect(struct rdma_stream *stream)
+static NOINLINE enum reason expect_more(struct rdma_stream *stream)
+{
+    return rdma_queue_expect(&stream->queue, exchange(&stream->in.spent, 0)) ? REASON_NONE
+                                                                             : REASON_RDMA_LINK;
+}
+
+/* Polls an empty queue up to `polls` times. */
+static ALWAYS_INLINE void collect(struct rdma_stream *stream, unsigned polls)
 {
     struct rdma_receiver *in = &stream->in;
     struct ibv_wc messages[COLLECT_BATCH];
@@ -47,24 +55,29 @@ void rdma_collect(struct rdma_stream *stream)
     lock_take(&in->lock);
     /* All that had come by now, and no more: a peer that ignores its credits must not hold us. */
     for (int count = COLLECT_BATCH, left = (int)stream->queue.depth;
-         count == COLLECT_BATCH && left > 0 && !in->failed; left -= count) {
-        count = ibv_poll_cq(stream->queue.received, COLLECT_BATCH, messages);
-        if (likely(!count))
-            break;
+         count == COLLECT_BATCH && left > 0 && !in->failed; left -= count, polls = 1) {
+        do
+            count = ibv_poll_cq(stream->queue.received, COLLECT_BATCH, messages);
+        while (!count && --polls);
         if (unlikely(count < 0))
             reason = REASON_RDMA_LINK;
         for (int i = 0; i < count && !reason; i++)
             reason = take_message(stream, &messages[i]);
         store_relaxed(&in->completions, in->completions + count);
         in->spent += count;
-        if (!reason && in->spent >= EXPECT_BATCH &&
-            !rdma_queue_expect(&stream->queue, exchange(&in->spent, 0)))
-            reason = REASON_RDMA_LINK;
+        /* Sooner if there is nothing else to do, so that it seldom delays a message. */
+        if (!reason && in->spent >= (count ? EXPECT_BATCH : EXPECT_BATCH / 2))
+            reason = expect_more(stream);
         in->failed = reason;
     }
     lock_release(&in->lock);
     if (unlikely(reason))
         rdma_fail(stream, reason);
+}
+
+NOINLINE __attribute__((flatten)) void rdma_collect(struct rdma_stream *stream)
+{
+    collect(stream, 1);
 }
 
 /* Without a position the peer is not told, and keeps to the kernel. */
@@ -111,7 +124,8 @@ static NOINLINE void follow_preface(struct rdma_stream *stream)
 }
 
 /* The view, but for its spans. Returns the ring's unread bytes. */
-static ALWAYS_INLINE size_t look(struct rdma_stream *stream, struct stream_view *view)
+static ALWAYS_INLINE size_t look(struct rdma_stream *stream, struct stream_view *view,
+                                 unsigned polls)
 {
     struct rdma_receiver *in = &stream->in;
 
@@ -124,7 +138,7 @@ static ALWAYS_INLINE size_t look(struct rdma_stream *stream, struct stream_view 
             rdma_flush(stream);
         else if (streak)
             store_relaxed(&stream->out.streak, 0);
-        rdma_collect(stream);
+        collect(stream, polls);
         if (unlikely(!in->consumed))
             follow_preface(stream);
         if (unlikely(rdma_owes_credit(stream)))
@@ -149,9 +163,10 @@ static ALWAYS_INLINE size_t look(struct rdma_stream *stream, struct stream_view 
 __attribute__((flatten)) void rdma_peek(struct flow *flow, struct stream_view *view)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
-    size_t unread = look(stream, view), first = rdma_piece(view->position, unread);
+    size_t unread = look(stream, view, 1), ring = stream->in.ring;
+    size_t first = rdma_piece(ring, view->position, unread);
 
-    view->spans[0] = (struct iovec){stream->queue.ring + view->position % RDMA_RING, first};
+    view->spans[0] = (struct iovec){stream->queue.ring + rdma_offset(ring, view->position), first};
     view->spans[1] = (struct iovec){stream->queue.ring, unread - first};
 }
 
@@ -167,18 +182,18 @@ bool rdma_consume(struct flow *flow, const struct stream_view *view, size_t size
     return true;
 }
 
-__attribute__((flatten)) long rdma_take(struct flow *flow, void *data, size_t size)
+__attribute__((flatten)) long rdma_take(struct flow *flow, void *data, size_t size, bool again)
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     struct stream_view view;
-    size_t unread = look(stream, &view);
+    size_t unread = look(stream, &view, again ? SPINNING_POLLS : 1), ring = stream->in.ring;
 
     size = min_u64(size, unread);
     /* The socket layer keeps the first bytes, and joins the two halves of a read. */
     if (view.state != VIEW_QUIET || view.position < RDMA_PREFACE + OPENING_SIZE ||
-        rdma_piece(view.position, size) < size)
+        rdma_piece(ring, view.position, size) < size)
         return -1;
-    copy_bytes(data, stream->queue.ring + view.position % RDMA_RING, size);
+    copy_bytes(data, stream->queue.ring + rdma_offset(ring, view.position), size);
     return !size || rdma_consume(flow, &view, size) ? (long)size : -1;
 }
 
@@ -213,7 +228,7 @@ __attribute__((flatten)) unsigned rdma_ready(struct flow *flow, struct edges *ed
 {
     struct rdma_stream *stream = rdma_stream_of(flow);
     struct stream_view view;
-    size_t unread = look(stream, &view);
+    size_t unread = look(stream, &view, 1);
 
     if (edges) {
         edges->arrivals = edges->news = unread ? view.position + unread : edges->arrivals;

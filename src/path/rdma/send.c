@@ -6,8 +6,8 @@
 #include "path/kernel.h"
 #include "path/rdma/stream.h"
 
-#define LARGEST_POST ((size_t)64 * 1024)
-#define BATCH ((size_t)32 * 1024)
+#define LARGEST_COPY ((size_t)64 * 1024) /* so that the adapter works while we copy more */
+#define BATCHES_A_RING 8
 #define SIGNALS_A_QUEUE 4
 #define STREAK_TO_TIME 8
 #define EAGER_TO_MERGE 8
@@ -16,6 +16,7 @@
 #define ALARM_SHARE 8
 #define SOONEST_ALARM (50 * MICROSECOND)
 #define LATEST_MERGING_ALARM MILLISECOND
+#define POSTS_AN_ALARM 16
 #define LATEST_ALARM (20 * MILLISECOND)
 
 /* Requests complete in order, so a signalled one answers for all before it. */
@@ -39,29 +40,28 @@ static bool post(struct rdma_stream *stream, size_t size)
     struct rdma_sender *out = &stream->out;
     struct rdma_queue *queue = &stream->queue;
 
-    if (unlikely(out->requests - out->requests_done >= queue->depth / 2)) {
+    if (unlikely(out->requests - out->requests_done >= queue->depth)) {
         take_completions(stream);
         if (out->requests - out->requests_done >= queue->depth)
             return false;
     }
 
-    size_t offset = out->posted % RDMA_RING;
+    size_t offset = rdma_offset(out->ring, out->posted);
     uint64_t consumed = load_acquire(&stream->in.consumed);
     uint32_t seen = load_acquire(&stream->in.seen), number = out->requests + 1;
-    struct ibv_sge bytes = {(uintptr_t)rdma_send_ring(stream->ledger) + offset, (uint32_t)size,
-                            queue->local_key};
+    bool signalled = number - out->last_signalled >= queue->depth / SIGNALS_A_QUEUE;
+    struct ibv_send_wr *request = &out->request;
+
+    out->bytes.addr = (uintptr_t)rdma_send_ring(stream->ledger) + offset;
+    out->bytes.length = (uint32_t)size;
+    request->wr_id = number;
     /* Some adapters read a length of 0 as 2 GiB, so credit alone has no list. */
-    struct ibv_send_wr request = {
-        .wr_id = number,
-        .sg_list = &bytes,
-        .num_sge = size != 0,
-        .opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
-        .send_flags = (size && size <= queue->most_inline ? IBV_SEND_INLINE : 0) |
-                      (number % (queue->depth / SIGNALS_A_QUEUE) ? 0 : IBV_SEND_SIGNALED),
-        .imm_data = htonl(seen << CREDIT_BYTE_BITS | (consumed & CREDIT_BYTE_MASK)),
-        .wr.rdma = {stream->peer_ring + offset, stream->peer_key},
-    };
-    if (unlikely(!rdma_queue_post(queue, &request))) {
+    request->num_sge = size != 0;
+    request->send_flags = (size && size <= queue->most_inline ? IBV_SEND_INLINE : 0) |
+                          (signalled ? IBV_SEND_SIGNALED : 0);
+    request->imm_data = htonl(seen << CREDIT_BYTE_BITS | (consumed & CREDIT_BYTE_MASK));
+    request->wr.rdma.remote_addr = stream->peer_ring + offset;
+    if (unlikely(!rdma_queue_post(queue, request))) {
         rdma_fail(stream, REASON_RDMA_LINK);
         return false;
     }
@@ -71,6 +71,10 @@ static bool post(struct rdma_stream *stream, size_t size)
     store_relaxed(&out->told_consumed, consumed);
     store_relaxed(&out->told_seen, seen);
     out->must_credit &= size != 0;
+    if (unlikely(signalled)) {
+        out->last_signalled = number;
+        take_completions(stream);
+    }
     return true;
 }
 
@@ -80,6 +84,12 @@ static bool window_is_open(const struct rdma_stream *stream)
            stream->peer_window;
 }
 
+/* An alarm that came more often than a slow adapter takes a batch would leave nothing merged. */
+static uint64_t latest_merging_alarm(const struct rdma_sender *out)
+{
+    return min_u64(max_u64(LATEST_MERGING_ALARM, POSTS_AN_ALARM * out->post_ns), LATEST_ALARM);
+}
+
 static void set_alarm(struct rdma_sender *out, uint64_t now)
 {
     uint64_t delay = max_u64((now - min_u64(now, out->burst_began)) / ALARM_SHARE, SOONEST_ALARM);
@@ -87,14 +97,14 @@ static void set_alarm(struct rdma_sender *out, uint64_t now)
     out->alarm_set_at = now;
     out->streak_at_alarm = out->streak;
     store_release(&out->alarm,
-                  now + min_u64(delay, out->merging ? LATEST_MERGING_ALARM : LATEST_ALARM));
+                  now + min_u64(delay, out->merging ? latest_merging_alarm(out) : LATEST_ALARM));
 }
 
 static NOINLINE void hold(struct rdma_sender *out)
 {
     uint64_t now = clock_now();
 
-    if (now > out->alarm_set_at + 2 * LATEST_MERGING_ALARM)
+    if (now > out->alarm_set_at + 2 * latest_merging_alarm(out))
         out->burst_began = now;
     set_alarm(out, now);
     rdma_alarm_set();
@@ -105,8 +115,8 @@ static void post_held(struct rdma_stream *stream)
     struct rdma_sender *out = &stream->out;
 
     while (out->posted != out->tail) {
-        size_t size = min_u64(rdma_piece(out->posted, out->tail - out->posted),
-                              min_u64(LARGEST_POST, stream->queue.most_message));
+        size_t size = min_u64(rdma_piece(out->ring, out->posted, out->tail - out->posted),
+                              stream->queue.most_message);
         if (unlikely(!window_is_open(stream)))
             rdma_collect(stream);
         if (unlikely(!window_is_open(stream) || !post(stream, size)))
@@ -181,8 +191,11 @@ static NOINLINE void post_timed(struct rdma_stream *stream)
 
     post_held(stream);
     out->posted_at = clock_now();
-    out->post_ns = out->posted_at - before;
-    out->eager = gap < out->post_ns ? out->eager + 1 : 0;
+
+    /* The least of a run, since the thread may have been preempted in any one. */
+    uint64_t took = out->posted_at - before;
+    out->post_ns = out->eager ? min_u64(out->post_ns, took) : took;
+    out->eager = gap < took ? out->eager + 1 : 0;
     out->merging = out->eager >= EAGER_TO_MERGE;
 }
 
@@ -191,7 +204,7 @@ static void offer(struct rdma_stream *stream)
     struct rdma_sender *out = &stream->out;
 
     lock_take(&out->lock);
-    bool small = out->accepted - out->posted < BATCH;
+    bool small = out->accepted - out->posted < out->ring / BATCHES_A_RING;
     store_relaxed(&out->tail, out->accepted);
     if (++out->streak < STREAK_TO_TIME || !small)
         post_held(stream);
@@ -219,7 +232,8 @@ static ALWAYS_INLINE bool accept_bytes(struct rdma_stream *stream, struct iov_cu
     uint64_t position = stream->out.accepted;
     struct iov_cursor after = *data;
 
-    iov_gather(&after, rdma_send_ring(stream->ledger) + position % RDMA_RING, size);
+    iov_gather(&after, rdma_send_ring(stream->ledger) + rdma_offset(stream->out.ring, position),
+               size);
     if (unlikely(!compare_swap(&stream->ledger->tail, position, position + size)))
         return false;
     *data = after;
@@ -235,6 +249,11 @@ static NOINLINE bool send_preface(struct rdma_stream *stream, int fd)
     rdma_collect(stream);
     if (!load_acquire(&stream->in.peer_listens) || sys_cookie(fd) != stream->cookie)
         return false;
+
+    if (rdma_ring_for(fd) < stream->out.ring) {
+        rdma_fail(stream, REASON_OPTION);
+        return false;
+    }
 
     uint64_t preface = kernel_sent_exactly(fd, stream->accepted, &info);
     if (!info.tcpi_unacked && !info.tcpi_notsent_bytes)
@@ -253,7 +272,8 @@ static ALWAYS_INLINE size_t room_of(const struct rdma_stream *stream)
     uint64_t consumed = load_acquire(&stream->in.peer_consumed);
     uint64_t used = load_relaxed(&stream->out.accepted) - consumed;
 
-    return RDMA_RING - min_u64(RDMA_RING, used + (unlikely(!consumed) ? stream->out.backlog : 0));
+    return stream->out.ring -
+           min_u64(stream->out.ring, used + (unlikely(!consumed) ? stream->out.backlog : 0));
 }
 
 __attribute__((flatten)) enum send_result
@@ -268,8 +288,8 @@ rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size, bool 
         if (unlikely(room_of(stream) < size))
             rdma_collect(stream);
 
-        size_t piece =
-            rdma_piece(out->accepted, min_u64(min_u64(size, LARGEST_POST), room_of(stream)));
+        size_t piece = rdma_piece(out->ring, out->accepted,
+                                  min_u64(min_u64(size, LARGEST_COPY), room_of(stream)));
         if (unlikely(!piece) && !rdma_frozen(stream->ledger)) {
             rdma_push(flow, fd);
             store_relaxed(&out->refused, true);
@@ -281,11 +301,27 @@ rdma_send(struct flow *flow, int fd, struct iov_cursor *data, size_t size, bool 
         }
         *sent += piece;
         size -= piece;
-        if (!more || out->accepted - out->tail >= BATCH)
+        if (!more || out->accepted - out->tail >= out->ring / BATCHES_A_RING)
             offer(stream);
     }
     store_relaxed(&out->refused, false);
     return SEND_DONE;
+}
+
+__attribute__((flatten)) bool rdma_give(struct flow *flow, const void *data, size_t size)
+{
+    struct rdma_stream *stream = rdma_stream_of(flow);
+    struct iovec iov = {(void *)data, size};
+
+    /* The socket layer keeps the first bytes. */
+    if (unlikely(stream->out.accepted < RDMA_PREFACE + OPENING_SIZE || size > LARGEST_COPY ||
+                 room_of(stream) < size ||
+                 rdma_piece(stream->out.ring, stream->out.accepted, size) < size ||
+                 !accept_bytes(stream, &(struct iov_cursor){&iov, 0}, size)))
+        return false;
+    offer(stream);
+    store_relaxed(&stream->out.refused, false);
+    return true;
 }
 
 bool rdma_write_back(struct flow *flow, int fd)
@@ -296,7 +332,7 @@ bool rdma_write_back(struct flow *flow, int fd)
 
 bool rdma_has_room(const struct rdma_stream *stream)
 {
-    return room_of(stream) >= RDMA_RING / CREDIT_SHARE;
+    return room_of(stream) >= stream->out.ring / CREDIT_SHARE;
 }
 
 bool rdma_writable(struct flow *flow)

@@ -8,7 +8,7 @@
 #define REMINDER_PERIOD (20 * MILLISECOND)
 #define CORK_PATIENCE (200 * MILLISECOND)
 
-/* The kernel's buffers hold more than a ring. A program may count on that, so a sender that the
+/* The kernel's buffers can grow beyond a ring. A program may count on that, so a sender that the
  * peer keeps waiting this long goes back to them. */
 #define STALL_PATIENCE SECOND
 
@@ -55,6 +55,9 @@ static bool rdma_due(struct flow *flow, uint64_t now, bool *again)
         return false;
     }
 
+    if (rdma_queue_is_broken(&stream->queue))
+        rdma_fail(stream, REASON_RDMA_LINK);
+
     /* A dead link has to be found while the program is away too. */
     uint64_t accepted = load_relaxed(&stream->out.accepted);
     if (accepted != stream->last_accepted)
@@ -76,7 +79,7 @@ static bool rdma_due(struct flow *flow, uint64_t now, bool *again)
     bool corked = accepted != load_relaxed(&stream->out.tail);
     flow->unread =
         (uint32_t)(load_relaxed(&stream->in.arrived) - load_relaxed(&stream->in.consumed));
-    flow->capacity = RDMA_RING;
+    flow->capacity = stream->in.ring;
     *again = waiting || corked || awaits_landing(stream) ||
              now < stream->accepted_at + WATCH_AFTER_TRAFFIC;
     return awaits_landing(stream) || (corked && now > stream->accepted_at + CORK_PATIENCE);

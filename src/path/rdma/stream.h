@@ -7,15 +7,16 @@
  * has been read, and how many of its messages were seen. A message with no bytes is only credit. */
 #pragma once
 
+#include "base/sys.h"
 #include "path/path.h"
 #include "path/rdma/queue.h"
 #include "proc/lock.h"
 #include "proc/process.h"
 
-#define CREDIT_BYTE_BITS 20
+#define CREDIT_BYTE_BITS 23
 #define CREDIT_BYTE_MASK ((1U << CREDIT_BYTE_BITS) - 1)
 #define CREDIT_MESSAGE_MASK (~0U >> CREDIT_BYTE_BITS)
-_Static_assert(RDMA_RING <= CREDIT_BYTE_MASK && RDMA_MOST_DEPTH <= CREDIT_MESSAGE_MASK,
+_Static_assert(RDMA_MOST_RING <= CREDIT_BYTE_MASK && RDMA_MOST_DEPTH <= CREDIT_MESSAGE_MASK,
                "credits must not be ambiguous");
 
 /* Credit is sent alone only for a quarter of the ring or of the window. So a peer that is not
@@ -29,12 +30,15 @@ _Static_assert(RDMA_RING <= CREDIT_BYTE_MASK && RDMA_MOST_DEPTH <= CREDIT_MESSAG
 
 struct rdma_sender {
     struct lock lock;
+    uint32_t ring;         /* its size */
     uint64_t tail, posted; /* the bytes between the two are held */
     uint32_t messages;     /* posted, with bytes */
-    uint32_t requests, requests_done;
+    uint32_t requests, requests_done, last_signalled;
     uint64_t told_consumed;
     uint32_t told_seen;
     bool must_credit;
+    struct ibv_send_wr request; /* what is the same in each is set once */
+    struct ibv_sge bytes;
 
     /* Merging. */
     bool merging;
@@ -52,6 +56,7 @@ struct rdma_sender {
 
 struct rdma_receiver {
     struct lock lock;
+    uint32_t ring; /* its size */
     uint64_t arrived;
     uint32_t seen;  /* messages with bytes */
     uint32_t spent; /* receive requests to replace */
@@ -89,7 +94,6 @@ struct rdma_stream {
     uint32_t generation; /* of the process that made it */
     uint32_t window, peer_window;
     uint64_t peer_ring;
-    uint32_t peer_key;
     struct rdma_queue queue;
 
     OWN_LINE struct rdma_sender out;
@@ -126,6 +130,12 @@ static inline enum reason rdma_keepers_reason(const struct rdma_ledger *ledger)
     return reason == REASON_MEETING && rdma_frozen(ledger) ? REASON_SHARED : reason;
 }
 
+/* A program may count on its send buffer, and a write-back must fit in it. */
+static inline uint32_t rdma_ring_for(int fd)
+{
+    return rdma_ring_within((uint64_t)sys_option(fd, SOL_SOCKET, SO_SNDBUF) / 8 * 7);
+}
+
 /* Freezes the stream and asks the socket layer for a retreat. */
 void rdma_fail(struct rdma_stream *stream, enum reason reason);
 
@@ -160,7 +170,7 @@ static ALWAYS_INLINE bool rdma_holds_bytes(const struct rdma_stream *stream)
 static ALWAYS_INLINE bool rdma_owes_credit(const struct rdma_stream *stream)
 {
     return load_relaxed(&stream->in.consumed) - load_relaxed(&stream->out.told_consumed) >=
-               RDMA_RING / CREDIT_SHARE ||
+               stream->in.ring / CREDIT_SHARE ||
            load_relaxed(&stream->in.seen) - load_relaxed(&stream->out.told_seen) >=
                stream->window / CREDIT_SHARE;
 }
