@@ -101,6 +101,13 @@ struct flow {
     void (*notify)(void *owner); /* asks for a tick; safe on any thread, and after close */
 };
 
+/* Asks the socket layer for a retreat, on any thread. The first reason stands. */
+static inline void flow_leave(struct flow *flow, enum reason reason)
+{
+    if (!load_relaxed(&flow->reason) && compare_swap(&flow->reason, REASON_NONE, reason))
+        flow->notify(flow->owner);
+}
+
 /* Whether -errno from a call on the real socket was its one-shot error. */
 static inline bool is_socket_error(long result)
 {
@@ -216,7 +223,8 @@ struct stream_path {
     unsigned (*ready)(struct flow *flow, struct edges *edges);
     /* With a plan, a thread is about to sleep in the kernel; with NULL, the last one has woken. */
     void (*arm)(struct flow *flow, struct sleep_plan *plan);
-    /* Starts or stops the ringing. A flow with no bell is polled, and armed for each sleep. */
+    /* Optional. Starts or stops the ringing. A flow with no bell is polled, and armed for each
+     * sleep. */
     struct bell_pull (*bell)(struct flow *flow, bool on);
 
     /* On the service thread. `due`, with neither lock, says whether `tick`, on the sending side,

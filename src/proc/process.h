@@ -45,6 +45,12 @@ static inline bool process_awaits_verdict(void)
     return audit_verdict() == VERDICT_PENDING && settings.profile != PROFILE_LATENCY;
 }
 
+/* Whether the audit has ended, and not clean. */
+static inline bool process_may_have_calls(void)
+{
+    return audit_verdict() >= VERDICT_UNKNOWN && settings.profile != PROFILE_LATENCY;
+}
+
 /* Starts a detached thread with all signals blocked. */
 bool process_start_thread(void *(*run)(void *), void *argument);
 

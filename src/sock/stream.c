@@ -460,11 +460,13 @@ static void arm(struct sock *sock, struct sleep_plan *plan)
 static bool bells(struct sock *sock, void (*visit)(struct watcher *, struct bell_pull))
 {
     struct flow *flow = stream_of(sock)->flow;
-    struct bell_pull pull = flow->path->bell(flow, visit != NULL);
 
-    if (visit && pull.bell)
+    if (!flow->path->bell)
+        return false;
+    struct bell_pull pull = flow->path->bell(flow, visit != NULL);
+    if (visit)
         visit(sock->watcher, pull);
-    return pull.bell;
+    return true;
 }
 
 static long bind_stream(struct sock *sock, int fd, const struct sockaddr *name, socklen_t size)

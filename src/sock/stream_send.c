@@ -24,8 +24,8 @@ static void follow_kernel_run(struct sock *sock)
     uint32_t now = clock_now() / MILLISECOND, length = now - stream->run.began_ms;
     if (stream->run.sends == RUN_STEP || length >= 2 * LONG_RUN_MS)
         stream->run.began_ms = now;
-    else if (length >= LONG_RUN_MS && compare_swap(&stream->flow->reason, 0, REASON_NO_GAIN))
-        sock_attend_now(sock);
+    else if (length >= LONG_RUN_MS)
+        flow_leave(stream->flow, REASON_NO_GAIN);
 }
 
 void stream_push(struct sock *sock, int fd)

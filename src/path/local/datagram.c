@@ -11,7 +11,7 @@ static enum reason reason_of(const struct local_flow *flow)
 {
     if (process_is_clean())
         return (enum reason)load_relaxed(&flow->refusal);
-    return audit_verdict() == VERDICT_PENDING ? REASON_MEETING : REASON_UNSEEN;
+    return process_awaits_verdict() ? REASON_MEETING : REASON_UNSEEN;
 }
 
 static bool carries(const struct local_flow *flow)

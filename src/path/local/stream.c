@@ -10,18 +10,11 @@
 static struct pool streams = POOL_OF(struct local_stream);
 static uint32_t stream_count;
 
-void local_stream_fail(struct local_stream *stream, enum reason reason)
-{
-    if (!load_relaxed(&stream->flow.reason) &&
-        compare_swap(&stream->flow.reason, REASON_NONE, reason))
-        stream->flow.notify(stream->flow.owner);
-}
-
 void local_stream_check_peer(struct local_stream *stream)
 {
     if (life_ended(stream->peer.life) ||
         (load_acquire(&stream->out.lane->attention) & LANE_REVOKED))
-        local_stream_fail(stream, REASON_PEER_LEFT);
+        flow_leave(&stream->flow, REASON_PEER_LEFT);
 }
 
 static void local_close(struct flow *flow)

@@ -80,10 +80,7 @@ static ALWAYS_INLINE struct local_stream *local_stream_of(struct flow *flow)
     return container_of(flow, struct local_stream, flow);
 }
 
-/* Asks the socket layer for a retreat. */
-void local_stream_fail(struct local_stream *stream, enum reason reason);
-
-/* Fails the stream if the peer has retreated or died. */
+/* Asks for a retreat if the peer has retreated or died. */
 void local_stream_check_peer(struct local_stream *stream);
 
 bool local_offer_open(struct local_stream *stream);

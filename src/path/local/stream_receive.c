@@ -50,7 +50,7 @@ static NOINLINE enum view_state look_closely(struct local_stream *stream, struct
     if (!in->broken && !lane_look(in->lane, look)) {
         in->broken = true;
         stream->flow.error = ECONNRESET;
-        local_stream_fail(stream, REASON_PEER_BROKE);
+        flow_leave(&stream->flow, REASON_PEER_BROKE);
     }
     if (dead || (look->status & LANE_CLOSED))
         local_stream_check_peer(stream);
@@ -217,7 +217,7 @@ bool local_read_kernel(struct flow *flow, int fd, long result)
     if (!kernel_position(fd, &position) || position <= load_relaxed(&in->lane->kernel_read))
         return false;
     store_relaxed(&in->lane->kernel_read, position);
-    local_stream_fail(stream, REASON_UNSEEN);
+    flow_leave(&stream->flow, REASON_UNSEEN);
     return true;
 }
 

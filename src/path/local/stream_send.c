@@ -40,7 +40,7 @@ static void freeze(struct local_stream *stream, enum reason reason)
 {
     set_status(&stream->out, stream->out.status | LANE_FROZEN | LANE_CLOSED);
     stream->out.limit = stream->out.tail;
-    local_stream_fail(stream, reason);
+    flow_leave(&stream->flow, reason);
 }
 
 static NOINLINE uint64_t recount(struct local_stream *stream, int fd)

@@ -199,7 +199,7 @@ static bool is_meeting(const struct rdma_stream *stream)
 
 static void follow_keeper(struct rdma_stream *stream, int fd)
 {
-    enum reason reason = rdma_may_have_calls() ? REASON_UNSEEN : REASON_NONE;
+    enum reason reason = process_may_have_calls() ? REASON_UNSEEN : REASON_NONE;
 
     if (!reason && !stream->ledger)
         reason = hand_to_keeper(stream, fd);
@@ -316,7 +316,7 @@ static uint64_t do_chores(uint64_t now)
         if (alarm)
             next = min_u64(next, alarm > now ? alarm : rdma_ring_alarm(stream, now));
         /* The program waits for this retreat before it makes a call that we cannot see. */
-        if (rdma_may_have_calls() && is_here(stream, RDMA_LIVE) &&
+        if (process_may_have_calls() && is_here(stream, RDMA_LIVE) &&
             load_acquire(&stream->flow.state) == FLOW_OPEN)
             rdma_fail(stream, REASON_UNSEEN);
         if (!is_here(stream, RDMA_CLOSED))

@@ -15,19 +15,12 @@
 /* After that, the sweep finds a send that has failed. */
 #define WATCH_AFTER_TRAFFIC (100 * MILLISECOND)
 
-static void ask_retreat(struct rdma_stream *stream, enum reason reason)
-{
-    if (!load_relaxed(&stream->flow.reason) &&
-        compare_swap(&stream->flow.reason, REASON_NONE, reason))
-        stream->flow.notify(stream->flow.owner);
-}
-
 NOINLINE void rdma_fail(struct rdma_stream *stream, enum reason reason)
 {
     /* Once the peer has left, its queue is gone too, and that is no fault of the link's. */
     if (rdma_frozen(stream->ledger))
         reason = rdma_keepers_reason(stream->ledger);
-    ask_retreat(stream, reason);
+    flow_leave(&stream->flow, reason);
     rdma_freeze(stream->ledger);
 }
 
@@ -35,7 +28,7 @@ NOINLINE bool rdma_is_settling(struct rdma_stream *stream)
 {
     uint64_t now = clock_now();
 
-    ask_retreat(stream, rdma_keepers_reason(stream->ledger));
+    flow_leave(&stream->flow, rdma_keepers_reason(stream->ledger));
     compare_swap(&stream->frozen_at, 0, now);
     return !load_acquire(&stream->ledger->released) &&
            now < load_relaxed(&stream->frozen_at) + SETTLING_PATIENCE;
@@ -143,13 +136,6 @@ static void rdma_sent_kernel(struct flow *flow, size_t size)
     (void)size;
 }
 
-static struct bell_pull rdma_bell(struct flow *flow, bool on)
-{
-    (void)flow;
-    (void)on;
-    return (struct bell_pull){0};
-}
-
 const struct stream_path rdma_stream_path = {
     .id = SHUNT_PATH_RDMA,
     .exclusive = true,
@@ -168,7 +154,6 @@ const struct stream_path rdma_stream_path = {
     .read_kernel = rdma_read_kernel,
     .ready = rdma_ready,
     .arm = rdma_arm,
-    .bell = rdma_bell,
     .due = rdma_due,
     .tick = rdma_tick,
     .retreat = rdma_retreat,

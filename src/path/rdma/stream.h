@@ -119,11 +119,6 @@ void rdma_close(struct flow *flow);
 /* Has the keeper look at the ledger. Returns false if it is gone. */
 bool rdma_tell_keeper(const struct rdma_stream *stream);
 
-static inline bool rdma_may_have_calls(void)
-{
-    return !process_is_clean() && audit_verdict() != VERDICT_PENDING;
-}
-
 static inline enum reason rdma_keepers_reason(const struct rdma_ledger *ledger)
 {
     enum reason reason = load_acquire(&ledger->reason);

@@ -101,7 +101,7 @@ static const struct wire_tap_ops tap_ops = {.deliver = deliver, .learned = learn
 static struct datagram_flow *open_flow(const struct datagram_socket *socket, int fd)
 {
     (void)fd;
-    if (!(settings.paths & 1U << SHUNT_PATH_WIRE) || address_is_loopback(&socket->local))
+    if (address_is_loopback(&socket->local))
         return NULL;
     struct wire_datagrams *me = heap_get(&pool);
     if (!me)
@@ -109,7 +109,7 @@ static struct datagram_flow *open_flow(const struct datagram_socket *socket, int
     me->flow = (struct datagram_flow){.path = &wire_datagram_path, .reason = REASON_MEETING};
     me->socket = socket;
     me->tap.ops = &tap_ops;
-    if (process_is_clean() || audit_verdict() == VERDICT_PENDING)
+    if (!process_may_have_calls())
         wire_open(false);
     me->opened = clock_now();
     socket->notify(socket->owner);
@@ -198,13 +198,11 @@ static bool has_moved(uint32_t *seen, uint32_t now)
 static void count_if_empty(struct wire_datagrams *me)
 {
     uint32_t passed = load_acquire(&me->tap.slot->passed);
-    struct pollfd entry = {me->fd, POLLIN, 0};
 
     if (me->counting)
         return;
     me->kernel_base = passed - me->socket->kernel_reads;
-    me->counting = sys(ppoll, &entry, 1, &(struct timespec){0}) == 0 &&
-                   passed == load_acquire(&me->tap.slot->passed) &&
+    me->counting = !sys_ready(me->fd, POLLIN) && passed == load_acquire(&me->tap.slot->passed) &&
                    sys_cookie(me->fd) == me->tap.cookie;
 }
 
@@ -339,7 +337,7 @@ static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
     }
     *again |= !flow->carries && now < me->opened + EAGER_FOR;
     if (!process_is_clean())
-        return audit_verdict() != VERDICT_PENDING;
+        return process_may_have_calls();
     return !me->tap.slot || (!flow->carries && uses_wire(me));
 }
 
@@ -368,7 +366,7 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
 
     (void)now;
     me->fd = fd;
-    if (me->finished || (!process_is_clean() && audit_verdict() == VERDICT_PENDING))
+    if (me->finished || process_awaits_verdict())
         return;
     if (!process_is_clean())
         refusal = REASON_UNSEEN;
@@ -390,12 +388,10 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
 static bool kernel_has_newer(struct wire_datagrams *me, int fd)
 {
     const struct letter *oldest = inbox_peek(me->inbox, &me->position);
-    struct pollfd entry = {fd, POLLIN, 0};
 
     if (!oldest || (me->tap.slot && oldest->passed == load_acquire(&me->tap.slot->passed)))
         return false;
-    sys(ppoll, &entry, 1, &(struct timespec){0});
-    return entry.revents & POLLIN;
+    return sys_ready(fd, POLLIN) & POLLIN;
 }
 
 static bool keeps_order(struct datagram_flow *flow, int fd)

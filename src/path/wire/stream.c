@@ -1,9 +1,9 @@
 /* Taking a connection over from the kernel, and handing it back. */
 #include "path/wire/stream.h"
 
-#include <linux/tcp.h>
 #include <sys/mman.h>
 
+#include "path/kernel.h"
 #include "proc/process.h"
 #include "proc/service.h"
 
@@ -40,9 +40,9 @@ static enum reason show_keeper(int fd, enum connection_op op, struct keeper_mess
 
 static struct tcp_info kernel_info(int fd)
 {
-    struct tcp_info info = {0};
+    struct tcp_info info;
 
-    sys_get_option(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof info);
+    tcp_info_of(fd, &info);
     return info;
 }
 
@@ -75,7 +75,7 @@ static enum reason await_admission(struct wire_stream *stream, int fd)
 {
     uint64_t now = clock_now();
 
-    if (!process_is_clean() && audit_verdict() != VERDICT_PENDING)
+    if (process_may_have_calls())
         return REASON_UNSEEN;
     /* Descriptors come from the keeper, which is for the program's own calls: see wire_open(). */
     if (self.is_library)
@@ -200,9 +200,9 @@ static bool due(struct flow *flow, uint64_t now, bool *again)
     wire_stream_count(stream);
     lock_release(&stream->lock);
     if (!wire_stream_has_route(stream)) {
-        wire_stream_leave(stream, REASON_ROUTE);
+        flow_leave(&stream->flow, REASON_ROUTE);
     } else if (!process_is_clean()) {
-        wire_stream_leave(stream, audit_verdict() == VERDICT_PENDING ? REASON_COLD : REASON_UNSEEN);
+        flow_leave(&stream->flow, process_awaits_verdict() ? REASON_COLD : REASON_UNSEEN);
     } else if (now >= stream->probed_at + SERVICE_TICK &&
                (stream->route.expires < clock_coarse() + WIRE_TRUST_NS / 2 ||
                 stream->route.generation != wire_generation())) {
@@ -316,13 +316,6 @@ static bool write_back(struct flow *flow, int fd)
     return false;
 }
 
-static struct bell_pull no_bell(struct flow *flow, bool on)
-{
-    (void)flow;
-    (void)on;
-    return (struct bell_pull){0};
-}
-
 const struct stream_path wire_stream_path = {
     .id = SHUNT_PATH_WIRE,
     .exclusive = true,
@@ -338,7 +331,6 @@ const struct stream_path wire_stream_path = {
     .consume = wire_stream_consume,
     .ready = wire_stream_ready,
     .arm = wire_stream_arm,
-    .bell = no_bell,
     .set_option = wire_stream_set_option,
     .honours = wire_stream_honours,
     .amend_option = wire_stream_amend_option,

@@ -67,9 +67,6 @@ extern const struct wire_tap_ops wire_stream_tap_ops;
 
 void wire_stream_after_fork(void);
 
-/* Asks for a retreat. */
-void wire_stream_leave(struct wire_stream *stream, enum reason reason);
-
 /* Runs the engine, with any ACK that it is delaying if `acknowledge`. */
 void wire_stream_run(struct wire_stream *stream, bool acknowledge);
 

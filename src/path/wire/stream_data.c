@@ -26,12 +26,6 @@ static struct wire_stream *stream_of_tap(struct wire_tap *tap)
     return container_of(tap, struct wire_stream, tap);
 }
 
-void wire_stream_leave(struct wire_stream *stream, enum reason reason)
-{
-    if (compare_swap(&stream->flow.reason, REASON_NONE, reason))
-        stream->flow.notify(stream->flow.owner);
-}
-
 static bool emit(void *context, struct tcp_packet *packet)
 {
     struct wire_stream *stream = context;
@@ -43,7 +37,7 @@ static bool emit(void *context, struct tcp_packet *packet)
                               .segment_size = (uint16_t)packet->mss};
 
     if (unlikely(!wire_stream_has_route(stream))) {
-        wire_stream_leave(stream, REASON_ROUTE);
+        flow_leave(&stream->flow, REASON_ROUTE);
         return false;
     }
     return wire_send(&stream->route, &out) == 0;
@@ -60,7 +54,7 @@ static void output(struct wire_stream *stream, uint64_t now)
     if (likely(stream->running))
         tcp_output(tcp, now, emit, stream);
     if (unlikely(tcp->verdict))
-        wire_stream_leave(stream, reasons[tcp->verdict]);
+        flow_leave(&stream->flow, reasons[tcp->verdict]);
     store_relaxed(&stream->deadline, stream->flow.reason ? FOREVER : tcp_deadline(tcp));
 }
 
@@ -349,7 +343,7 @@ void wire_stream_arm(struct flow *flow, struct sleep_plan *plan)
         return;
     }
     if (!wire_arm(&stream->tap, plan))
-        wire_stream_leave(stream, REASON_WIRE_FULL);
+        flow_leave(&stream->flow, REASON_WIRE_FULL);
     /* Nothing would tell a writer that the connection has gone back to the kernel. */
     if (flow->reason || !wire_stream_writable(flow))
         sleep_plan_nap(plan, SERVICE_TICK);

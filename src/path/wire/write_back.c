@@ -10,10 +10,7 @@
 
 bool write_back_can_merge(const struct datagram_socket *socket, int fd)
 {
-    struct pollfd error = {fd, 0, 0};
-
-    sys(ppoll, &error, 1, &(struct timespec){0});
-    return !socket->groups && !(error.revents & POLLERR);
+    return !socket->groups && !(sys_ready(fd, 0) & POLLERR);
 }
 
 /* A raw socket's packet is routed as it leaves, so no check of its source follows. */
