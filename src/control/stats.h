@@ -71,7 +71,6 @@ struct stats_socket {
 struct stats_thread {
     int32_t tid; /* 0 in a free record */
     uint32_t generation;
-    int32_t cpu; /* where it last slept */
     uint64_t spin_ns, spin_hits, spin_misses, sleeps, wakeups;
 };
 

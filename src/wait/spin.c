@@ -1,7 +1,5 @@
 #include "wait/spin.h"
 
-#include <sched.h>
-
 #include "proc/process.h"
 #include "shunt.h"
 
@@ -160,7 +158,6 @@ uint64_t spin_slept(const struct spin *spin, bool woken_by_data)
 
     counts->sleeps++;
     counts->wakeups += woken_by_data;
-    counts->cpu = sched_getcpu();
     if (spin_account.just_missed && !(woken_by_data && now - spin->now < HANDOVER))
         spin_account.crowding = 0;
     else if (spin_account.just_missed && ++spin_account.crowding == SPIN_CROWDED)

@@ -3,7 +3,6 @@
 
 #include "proto/packet.h"
 
-#define TCP_STAMP_SIZE 12
 #define TCP_SACKS_MAX 4
 
 enum segment_flag {
