@@ -252,7 +252,8 @@ static bool greet(struct rdma_meeting *meeting, uint16_t port)
         return false;
     memcpy(meeting->claim.nonces[meeting->listens], greeting.nonce, sizeof greeting.nonce);
     /* The manager wants a queue pair's number, and refuses one that it has lately seen. */
-    parameters.qp_num = 0x800000 | (arc4random() & 0x3fffff);
+    memcpy(&parameters.qp_num, greeting.nonce, sizeof parameters.qp_num);
+    parameters.qp_num = 0x800000 | (parameters.qp_num & 0x3fffff);
     return (meeting->listens ? manager.rdma_accept : manager.rdma_connect)(meeting->id,
                                                                            &parameters) == 0;
 }
