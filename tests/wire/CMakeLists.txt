@@ -19,6 +19,9 @@ foreach(attach shared dedicated)
               ENV TEST_KILLS=200 LABELS long)
 endforeach()
 
+shunt_test_program(wire_rules udp.c rules.c)
+wire_test(wire.rules wire_rules both shared ENV SHUNT_RULES=${CMAKE_CURRENT_SOURCE_DIR}/rules.conf)
+
 add_test(NAME wire.start COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/as-root.sh
                                  ${CMAKE_CURRENT_SOURCE_DIR}/start.sh ${PROJECT_BINARY_DIR})
 set_tests_properties(wire.start PROPERTIES SKIP_RETURN_CODE 77 LABELS outside TIMEOUT 300)

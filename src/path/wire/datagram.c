@@ -6,6 +6,7 @@
 #include <poll.h>
 
 #include "base/sys.h"
+#include "control/rules.h"
 #include "path/wire/inbox.h"
 #include "path/wire/routes.h"
 #include "path/wire/state.h"
@@ -49,6 +50,7 @@ struct wire_datagrams {
     uint32_t passed_seen, generation_seen;
     uint32_t reads_seen, tries;
     bool started, armed, rings;
+    bool receives; /* the rules allow it */
     uint32_t replies_generation;
     struct reply_address replies[8];
 
@@ -98,6 +100,33 @@ static void learned(struct wire_tap *tap, const struct wire_route *route, const 
 
 static const struct wire_tap_ops tap_ops = {.deliver = deliver, .learned = learned};
 
+static bool rules_allow(const struct datagram_socket *socket, enum role role,
+                        const struct address *local, const struct address *remote)
+{
+    unsigned roles = role | (socket->peer.port ? ROLE_UDP_CONNECT : 0);
+
+    return rules_paths(roles, local, remote) & 1U << SHUNT_PATH_WIRE;
+}
+
+/* A tap takes all of a socket's datagrams or none, so one group that is ruled out decides. */
+static bool may_receive(const struct datagram_socket *socket)
+{
+    for (const struct stats_group *group = socket->groups; group; group = group->next)
+        if (!rules_allow(socket, ROLE_UDP_RECEIVER,
+                         &(struct address){.ip = group->ip, .port = socket->local.port},
+                         &socket->peer))
+            return false;
+    return socket->groups || rules_allow(socket, ROLE_UDP_RECEIVER, &socket->local, &socket->peer);
+}
+
+static void steer(struct wire_datagrams *me)
+{
+    if (me->started && me->receives && !me->armed)
+        wire_steer(&me->tap);
+    else
+        wire_unsteer(&me->tap);
+}
+
 static struct datagram_flow *open_flow(const struct datagram_socket *socket, int fd)
 {
     (void)fd;
@@ -121,6 +150,8 @@ static void changed(struct datagram_flow *flow, int fd, const struct in6_addr *g
     struct wire_datagrams *me = of(flow);
     struct wire_slot *slot = me->tap.slot;
 
+    me->receives = may_receive(me->socket);
+    steer(me);
     if (!slot || group)
         return;
     routes_forget(&me->routes);
@@ -152,7 +183,10 @@ static void sent_kernel(struct datagram_flow *flow, int fd, const struct datagra
     struct wire_datagrams *me = of(flow);
 
     (void)result;
-    routes_sent_kernel(&me->routes, &me->tap, fd, to);
+    if (!me->routes.learning)
+        return;
+    routes_sent_kernel(&me->routes, &me->tap, fd, to,
+                       rules_allow(me->socket, ROLE_UDP_SENDER, &me->socket->local, &to->address));
     if (me->routes.table && !flow->carries)
         me->socket->notify(me->socket->owner);
 }
@@ -175,14 +209,6 @@ static uint32_t reply_address(struct wire_datagrams *me, uint32_t source)
         *known = (struct reply_address){source, found ? name.sin_addr.s_addr : 0};
     }
     return known->ours;
-}
-
-static void steer(struct wire_datagrams *me)
-{
-    if (me->started && !me->armed)
-        wire_steer(&me->tap);
-    else
-        wire_unsteer(&me->tap);
 }
 
 static bool has_moved(uint32_t *seen, uint32_t now)
@@ -319,7 +345,14 @@ static bool bells(struct datagram_flow *flow, void (*visit)(void *context, struc
 
 static bool uses_wire(const struct wire_datagrams *me)
 {
-    return load_relaxed(&me->tap.slot->heard) || load_relaxed(&me->routes.table);
+    return (me->receives && load_relaxed(&me->tap.slot->heard)) ||
+           load_relaxed(&me->routes.allowed);
+}
+
+static enum reason why_unused(const struct wire_datagrams *me)
+{
+    return load_relaxed(&me->tap.slot->heard) || load_relaxed(&me->routes.table) ? REASON_RULE
+                                                                                 : REASON_OFF_WIRE;
 }
 
 static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
@@ -338,7 +371,7 @@ static bool due(struct datagram_flow *flow, uint64_t now, bool *again)
     *again |= !flow->carries && now < me->opened + EAGER_FOR;
     if (!process_is_clean())
         return process_may_have_calls();
-    return !me->tap.slot || (!flow->carries && uses_wire(me));
+    return !me->tap.slot || (!flow->carries && (uses_wire(me) || flow->reason != why_unused(me)));
 }
 
 static void finish(struct wire_datagrams *me, int fd)
@@ -381,7 +414,7 @@ static void tick(struct datagram_flow *flow, int fd, uint64_t now)
         flow->carries = uses_wire(me);
         me->reads_seen = me->socket->kernel_reads;
     }
-    flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : REASON_OFF_WIRE;
+    flow->reason = refusal ? refusal : flow->carries ? REASON_NONE : why_unused(me);
 }
 
 /* Whether the real socket may hold a datagram that is newer than one of our letters. */
@@ -418,7 +451,7 @@ static bool give_letters(struct wire_datagrams *me, int fd, bool merge)
 /* The tap stays steered until a moment when all is given, so that nothing new overtakes. */
 static void hand_over(struct wire_datagrams *me, int fd)
 {
-    if (me->started)
+    if (me->started && me->receives)
         wire_steer(&me->tap);
     wire_catch_up(&me->tap);
     bool merge = me->counting && kernel_has_newer(me, fd) && write_back_can_merge(me->socket, fd);

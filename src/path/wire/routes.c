@@ -122,10 +122,8 @@ static bool is_heard_here(int fd, const struct address *to)
 }
 
 void routes_sent_kernel(struct routes *routes, struct wire_tap *tap, int fd,
-                        const struct datagram_name *to)
+                        const struct datagram_name *to, bool allowed)
 {
-    if (!routes->learning)
-        return;
     routes->learning = false;
     wire_stop_learning(tap);
     wire_pump();
@@ -141,7 +139,9 @@ void routes_sent_kernel(struct routes *routes, struct wire_tap *tap, int fd,
         return;
     struct known_route *known = find(routes, to);
     lesson.to = *to;
-    if (is_heard_here(fd, &to->address))
+    if (allowed)
+        store_relaxed(&routes->allowed, true);
+    if (!allowed || is_heard_here(fd, &to->address))
         lesson.size_limit = 0;
     *(known ? known : oldest_place(routes, to)) = lesson;
 }
@@ -151,4 +151,5 @@ void routes_forget(struct routes *routes)
     if (routes->table)
         pages_put(routes->table, TABLE_BYTES);
     routes->table = NULL;
+    routes->allowed = false;
 }

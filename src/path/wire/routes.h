@@ -17,13 +17,15 @@ struct routes {
     struct known_route *table; /* NULL until one is learned */
     struct known_route lesson; /* under wire_lock: the kernel's last packet */
     bool learning;
+    bool allowed; /* the rules let some route of the table be used */
 };
 
-/* Returns false if the kernel must send it: call routes_sent_kernel() afterwards. */
+/* Returns false if the kernel must send it: if `learning`, call routes_sent_kernel() afterwards.
+ * Unless the rules have `allowed` it, the kernel then goes on sending there. */
 bool routes_send(struct routes *routes, struct wire_tap *tap, const struct datagram_name *to,
                  struct iov_cursor data, size_t size);
 void routes_sent_kernel(struct routes *routes, struct wire_tap *tap, int fd,
-                        const struct datagram_name *to);
+                        const struct datagram_name *to, bool allowed);
 
 /* For the tap's learned(). */
 void routes_learn(struct routes *routes, const struct wire_route *route, const struct packet *sent);
