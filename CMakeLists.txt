@@ -1,5 +1,11 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 4.4)
 project(shunt VERSION 0.1.0 LANGUAGES C)
+
+if(NOT (CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_C_COMPILER_VERSION VERSION_GREATER_EQUAL 16) AND
+   NOT (CMAKE_C_COMPILER_ID STREQUAL Clang AND CMAKE_C_COMPILER_VERSION VERSION_GREATER_EQUAL 22))
+    message(FATAL_ERROR "Shunt needs GCC 16 or Clang 22, or later. ${CMAKE_C_COMPILER} is "
+                        "${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}; name another with CC.")
+endif()
 
 include(GNUInstallDirs)
 find_package(PkgConfig REQUIRED)
@@ -11,13 +17,14 @@ option(SHUNT_SANITIZE "Check for undefined behaviour and bad memory accesses" OF
 if(NOT CMAKE_BUILD_TYPE)
     set(CMAKE_BUILD_TYPE RelWithDebInfo)
 endif()
-set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD 23)
+set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_EXTENSIONS ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes)
+add_compile_options(-Wall -Wextra -Wshadow)
 # A newer compiler's warnings must not keep a user from building.
 if(SHUNT_TESTS)
     add_compile_options(-Werror)
@@ -40,7 +47,7 @@ if(SHUNT_TESTS)
     include(tests/support/harness.cmake)
     file(GLOB suites CONFIGURE_DEPENDS tests/*/CMakeLists.txt)
     foreach(suite ${suites})
-        get_filename_component(folder ${suite} DIRECTORY)
+        cmake_path(GET suite PARENT_PATH folder)
         add_subdirectory(${folder})
     endforeach()
 endif()

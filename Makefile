@@ -45,7 +45,7 @@ test-long: tests
 # Built by clang, so that both compilers are tried. Tests labelled `outside` spend their time in
 # other people's programs or in a virtual machine.
 test-sanitized: BUILD = build-sanitized
-test-sanitized: CMAKE_FLAGS += -DCMAKE_C_COMPILER=clang -DSHUNT_SANITIZE=ON -DSHUNT_LTO=OFF
+test-sanitized: CMAKE_FLAGS += -DCMAKE_C_COMPILER=clang-22 -DSHUNT_SANITIZE=ON -DSHUNT_LTO=OFF
 test-sanitized: tests
 	$(CTEST) -LE 'long|outside'
 

@@ -28,10 +28,10 @@ compiled() {
 }
 
 # clang-tidy does not know gcc's flags for link-time optimisation.
-tidy=(clang-tidy --quiet -p "$build" --extra-arg=-Wno-ignored-optimization-argument
+tidy=(clang-tidy-22 --quiet -p "$build" --extra-arg=-Wno-ignored-optimization-argument
     --extra-arg=-Wno-unknown-warning-option --extra-arg=-fno-caret-diagnostics)
 
-check clang-format clang-format --dry-run --Werror < <(files '*.c' '*.h')
+check clang-format clang-format-22 --dry-run --Werror < <(files '*.c' '*.h')
 check layers scripts/check-layers.py < <(files 'src/*.c' 'src/*.h')
 check shellcheck shellcheck --external-sources < <(scripts sh '[\/ ](ba)?sh')
 check flake8 flake8 < <(scripts py python)

@@ -29,6 +29,6 @@ set_source_files_properties(hook/audit.c hook/vfork.c PROPERTIES COMPILE_OPTIONS
 # Each program has a folder with a CMakeLists.txt of its own.
 file(GLOB programs CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(program ${programs})
-    get_filename_component(folder ${program} DIRECTORY)
+    cmake_path(GET program PARENT_PATH folder)
     add_subdirectory(${folder})
 endforeach()

@@ -1,5 +1,5 @@
 // pingpong.js server|client PORT: the client prints its round trips in the second second.
-const net = require("net");
+const net = require("node:net");
 
 const address = {host: "127.0.0.1", port: Number(process.argv[3]), noDelay: true};
 

@@ -1,7 +1,6 @@
-/* Compiler helpers and short names for C11's atomics, which here apply to plain fields. */
+/* Compiler helpers and short names for atomics, which here apply to plain fields. */
 #pragma once
 
-#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -10,12 +9,12 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define CACHE_LINE 64
-#define OWN_LINE _Alignas(CACHE_LINE)
+#define OWN_LINE alignas(CACHE_LINE)
 
 #define HASH_MULTIPLIER UINT64_C(0x9e3779b97f4a7c15)
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
-#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#define container_of(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
 
 #define load_relaxed(p) __atomic_load_n(p, __ATOMIC_RELAXED)
 #define load_acquire(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)

@@ -6,7 +6,7 @@
 
 #include "base/base.h"
 
-#define LOADER_FIELD(name) __typeof__(&name) name;
+#define LOADER_FIELD(name) typeof(&name) name;
 #define LOADER_FIND(name) found &= (into->name = dlsym(library, #name)) != NULL;
 
 #define LOADER(table, FUNCTIONS)                                \

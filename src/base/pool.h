@@ -19,10 +19,7 @@ struct pool {
     void *free; /* linked through each object's last word */
 };
 
-#define POOL_OF(type)               \
-    {                               \
-        .object_size = sizeof(type) \
-    }
+#define POOL_OF(type) {.object_size = sizeof(type)}
 
 /* A new object is zeroed. A reused one is as pool_put() got it, but for its last word. */
 void *pool_get(struct pool *pool);

@@ -6,9 +6,9 @@
 
 __attribute__((noinline, cold)) void *real_find(const char *name, void **cache);
 
-#define real(name)                                                                  \
-    (__extension__({                                                                \
-        static void *cache_;                                                        \
-        void *found_ = load_relaxed(&cache_);                                       \
-        (__typeof__(&(name)))(likely(found_) ? found_ : real_find(#name, &cache_)); \
+#define real(name)                                                              \
+    (__extension__({                                                            \
+        static void *cache_;                                                    \
+        void *found_ = load_relaxed(&cache_);                                   \
+        (typeof(&(name)))(likely(found_) ? found_ : real_find(#name, &cache_)); \
     }))

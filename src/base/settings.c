@@ -217,7 +217,7 @@ const struct setting setting_table[] = {
     {0},
 };
 
-_Static_assert(COUNT_OF(setting_table) <= SETTINGS_MOST, "raise SETTINGS_MOST");
+static_assert(COUNT_OF(setting_table) <= SETTINGS_MOST, "raise SETTINGS_MOST");
 
 const struct setting *setting_named(const char *name)
 {

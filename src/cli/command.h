@@ -28,7 +28,7 @@ extern const struct command run_command, bench_command, config_command;
 /* Handles the flags, --help too, and returns the place of the first operand. */
 int command_read_flags(const struct command *command, int argc, char **argv);
 
-_Noreturn void refuse_flag(const char *name, const char *value, const char *valid);
+[[noreturn]] void refuse_flag(const char *name, const char *value, const char *valid);
 
 /* The value of --interval, in nanoseconds. */
 uint64_t interval_flag(const char *value);

@@ -20,7 +20,7 @@ struct keeper_ticket {
     char program_secret[32], keeper_secret[32];
 };
 
-_Static_assert(sizeof settings.keeper == sizeof(struct keeper_ticket) + 1, "it holds a ticket");
+static_assert(sizeof settings.keeper == sizeof(struct keeper_ticket) + 1, "it holds a ticket");
 
 enum keeper_service_id {
     KEEPER_HELLO,

@@ -82,7 +82,7 @@ enum verdict {
 };
 
 struct stats_process {
-    _Alignas(16) char magic[16];
+    alignas(16) char magic[16];
     uint32_t version;
     uint32_t generation; /* grows in each fork child */
     const struct pool *sockets, *threads;

@@ -27,11 +27,9 @@ static bool may_step(struct walker *walker, struct trail *trail, const void *nex
     return true;
 }
 
-#define SPAN(type, first, last)                                                       \
-    (struct counter_span)                                                             \
-    {                                                                                 \
-        offsetof(type, first), (offsetof(type, last) - offsetof(type, first)) / 8 + 1 \
-    }
+#define SPAN(type, first, last)                  \
+    (struct counter_span){offsetof(type, first), \
+                          (offsetof(type, last) - offsetof(type, first)) / 8 + 1}
 
 struct counter_span stats_counters(enum stats_tag tag)
 {

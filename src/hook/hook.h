@@ -9,7 +9,7 @@
 
 /* Another name under which libc exports the same function. */
 #define HOOK_ALIAS(other, name) \
-    HOOK extern __typeof__(name) hook_##other __asm__(#other) __attribute__((alias(#name)))
+    HOOK extern typeof(name) hook_##other __asm__(#other) __attribute__((alias(#name)))
 
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmissing-attributes"
@@ -21,4 +21,4 @@ static inline bool is_timeout(const struct timespec *time)
     return !time || (time->tv_sec >= 0 && (uint64_t)time->tv_nsec < SECOND);
 }
 
-void __chk_fail(void) __attribute__((noreturn));
+[[noreturn]] void __chk_fail(void);

@@ -63,7 +63,7 @@ HOOK int execvp(const char *file, char *const arguments[])
     return execvpe(file, arguments, environ);
 }
 
-static int exec_list(__typeof__(&execve) exec, const char *path, const char *first, va_list rest,
+static int exec_list(typeof(&execve) exec, const char *path, const char *first, va_list rest,
                      bool has_environment)
 {
     size_t count = 1;
@@ -244,7 +244,7 @@ HOOK void pthread_exit(void *result)
     if (!process.sandboxed && sys(gettid) == process.pid)
         thread_main_left();
     real(pthread_exit)(result);
-    __builtin_unreachable();
+    unreachable();
 }
 
 /* libc's setuid() and its kin apply to every thread, ours too. The rest apply to the caller alone,

@@ -155,7 +155,7 @@ static int greet(struct client *client, const struct keeper_message *request,
 /* Serves one request. Returns 0, -EAGAIN if there is none, or why the link is finished. */
 static int serve(struct client *client)
 {
-    _Alignas(max_align_t) char in[KEEPER_BODY_MAX], out[KEEPER_BODY_MAX] = {0};
+    alignas(max_align_t) char in[KEEPER_BODY_MAX], out[KEEPER_BODY_MAX] = {0};
     struct keeper_message request = {.body = in, .size = sizeof in}, reply = {.body = out};
     int error = keeper_receive(client->link.fd, &request);
 

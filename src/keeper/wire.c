@@ -12,8 +12,8 @@
 #include "base/list.h"
 #include "base/sys.h"
 
-_Static_assert(INTERFACES_MAX == WIRE_DEVICES, "a device for each interface");
-_Static_assert(WIRE_OWNER_DIED == FUTEX_OWNER_DIED, "the kernel sets it");
+static_assert(INTERFACES_MAX == WIRE_DEVICES, "a device for each interface");
+static_assert(WIRE_OWNER_DIED == FUTEX_OWNER_DIED, "the kernel sets it");
 
 /* What a slot's last claim put in the maps. */
 struct claim {

@@ -35,7 +35,7 @@ static struct subscription subscriptions[] = {
 
 bool wire_has_ipsec;
 static void (*on_change)(uint32_t step);
-static _Alignas(struct nlmsghdr) char buffer[BUFFER_SIZE];
+static alignas(struct nlmsghdr) char buffer[BUFFER_SIZE];
 
 /* Sends the request that is in `buffer`, and shows `each` the replies. */
 static bool ask(int bus, mnl_cb_t each, void *data)

@@ -9,19 +9,14 @@
 #define ATTACH_TCX_EGRESS ((enum bpf_attach_type)47)
 #define ATTACH_FIRST (1U << 3)
 
-__asm__(".pushsection .rodata\n"
-        ".balign 8\n"
-        "object_start: .incbin \"" BPF_OBJECT "\"\n"
-        "object_end:\n"
-        ".popsection");
-extern const char object_start[] __attribute__((visibility("hidden")));
-extern const char object_end[] __attribute__((visibility("hidden")));
+alignas(8) static const unsigned char compiled[] = {
+#embed BPF_OBJECT
+};
 
 struct bpf_object *wire_load(void)
 {
     LIBBPF_OPTS(bpf_object_open_opts, options, .object_name = "shunt");
-    size_t size = (uintptr_t)object_end - (uintptr_t)object_start;
-    struct bpf_object *object = bpf_object__open_mem(object_start, size, &options);
+    struct bpf_object *object = bpf_object__open_mem(compiled, sizeof compiled, &options);
     int error = object ? bpf_object__load(object) : -errno;
 
     if (!error)

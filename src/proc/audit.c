@@ -38,7 +38,7 @@ static struct progress {
 static struct family {
     uint64_t vouched; /* 1 + the `load_began` of those whom `last` holds for */
     struct progress last;
-} * family;
+} *family;
 static uint64_t load_before_fork;
 
 /* This may run before a sanitizer's string functions can. */

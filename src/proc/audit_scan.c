@@ -87,7 +87,7 @@ struct range {
 struct scan {
     uintptr_t base, frame_index, place;
     struct finding worst;
-    _Alignas(16) uint8_t chunk[CHUNK + INSTRUCTION_MOST];
+    alignas(16) uint8_t chunk[CHUNK + INSTRUCTION_MOST];
     uint8_t function[FUNCTION_MOST + INSTRUCTION_MOST];
     ElfW(Phdr) segments[SEGMENTS_MOST];
 };

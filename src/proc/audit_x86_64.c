@@ -306,8 +306,7 @@ static const uint8_t *find(const uint8_t *code, const uint8_t *end)
 
         memcpy(&first, code, sizeof first);
         memcpy(&second, code + 1, sizeof second);
-        __auto_type hits =
-            ((first == 0x0f) & (second == 0x05)) | ((first == 0xcd) & (second == 0x80));
+        auto hits = ((first == 0x0f) & (second == 0x05)) | ((first == 0xcd) & (second == 0x80));
         memcpy(halves, &hits, sizeof halves);
         if (halves[0] | halves[1]) {
             code += halves[0] ? __builtin_ctzll(halves[0]) / 8 : 8 + __builtin_ctzll(halves[1]) / 8;

@@ -6,7 +6,7 @@
 #include "proc/service.h"
 
 struct thread thread_nobody;
-__thread struct thread_self self = {.record = &thread_nobody};
+thread_local struct thread_self self = {.record = &thread_nobody};
 
 static struct pool threads = POOL_OF(struct thread);
 static pthread_key_t exit_key;

@@ -48,7 +48,7 @@ struct thread_self {
     struct debts debts;
 };
 
-extern __thread struct thread_self self;
+extern thread_local struct thread_self self;
 
 /* The record of every thread that has none of its own. No lock is ever biased to it. */
 extern struct thread thread_nobody;

@@ -44,7 +44,7 @@ enum lane_mover {
 };
 
 /* Two cache lines apart, since processors fetch them in pairs. */
-#define LANE_GROUP _Alignas(2 * CACHE_LINE)
+#define LANE_GROUP alignas(2 * CACHE_LINE)
 
 struct lane {
     /* The sender's. Kernel counts run from the start of the connection. */

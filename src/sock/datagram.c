@@ -13,7 +13,7 @@
 
 static const struct datagram_path *const paths[] = {&local_datagram_path, &wire_datagram_path};
 
-_Static_assert(COUNT_OF(paths) <= DATAGRAM_PATHS, "each may have a flow");
+static_assert(COUNT_OF(paths) <= DATAGRAM_PATHS, "each may have a flow");
 
 static struct pool details_pool = POOL_OF(struct datagram_details);
 

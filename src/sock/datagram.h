@@ -66,7 +66,7 @@ enum datagram_mode {
     DATAGRAM_MERGING,
 };
 
-_Static_assert(sizeof(struct datagrams) <= sizeof((struct sock *)0)->state, "it lives there");
+static_assert(sizeof(struct datagrams) <= sizeof((struct sock *)0)->state, "it lives there");
 
 static inline struct datagrams *datagrams_of(struct sock *sock)
 {
@@ -117,7 +117,7 @@ void datagram_give_back(struct datagrams *datagrams, int fd);
 struct overheard {
     struct msghdr message;
     union socket_name name;
-    _Alignas(struct cmsghdr) char control[512];
+    alignas(struct cmsghdr) char control[512];
     unsigned hidden;             /* enum report: what the program has not asked for */
     struct datagram_route route; /* these three are 0 if the kernel did not say */
     uint64_t stamp;

@@ -99,7 +99,7 @@ __attribute__((flatten)) enum io_status datagram_send(struct sock *sock, struct 
 
 static bool paths_want_batch(const struct sock *sock)
 {
-    static __thread uint32_t batches;
+    static thread_local uint32_t batches;
 
     return sock->promoted || (sock->hot && (sock->insisted || !settings.promote_after ||
                                             ++batches % OFFER_EVERY == 0));

@@ -65,7 +65,7 @@ struct sock {
     struct shortfall shortfall;
 
     /* For the kind's own use; zero in a new socket. */
-    _Alignas(8) char state[96];
+    alignas(8) char state[96];
 
     /* These outlive the socket, since a thread with a stale pointer may still use them. */
     struct side send, receive;

@@ -32,7 +32,7 @@ struct stream {
     } run;
 };
 
-_Static_assert(sizeof(struct stream) <= sizeof((struct sock *)0)->state, "it must fit");
+static_assert(sizeof(struct stream) <= sizeof((struct sock *)0)->state, "it must fit");
 
 static ALWAYS_INLINE struct stream *stream_of(struct sock *sock)
 {

@@ -33,7 +33,7 @@ struct poll {
 };
 
 /* Loops poll the same descriptors again and again, so this is kept for a thread's last array. */
-static __thread struct {
+static thread_local struct {
     struct asking asking;
     uint64_t fingerprint;
 } memory;

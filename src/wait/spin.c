@@ -30,7 +30,7 @@
  * the same. So the spin and the asking period grow by this many scans. */
 #define SCANS_WAITED 4
 
-__thread struct spin_account spin_account;
+thread_local struct spin_account spin_account;
 
 void spin_set_thread(int microseconds)
 {

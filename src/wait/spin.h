@@ -19,7 +19,7 @@ struct spin {
     uint32_t signals;       /* self.signals when the call began */
 };
 
-extern __thread struct spin_account {
+extern thread_local struct spin_account {
     uint64_t credit;
     uint64_t pause, probe_at;
     uint8_t crowding; /* evidence that the peer is on this core; at SPIN_CROWDED it yields */

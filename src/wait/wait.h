@@ -72,7 +72,7 @@ int epoll_pwait2(int fd, struct epoll_event *events, int most, const struct time
 static inline int real_epoll_pwait2(int fd, struct epoll_event *events, int most,
                                     const struct timespec *timeout, const sigset_t *mask)
 {
-    __typeof__(&epoll_pwait2) call = real(epoll_pwait2);
+    typeof(&epoll_pwait2) call = real(epoll_pwait2);
 
     return call ? call(fd, events, most, timeout, mask)
                 : (int)sys_to_libc(sys(epoll_pwait2, fd, events, most, timeout, mask, _NSIG / 8));

@@ -39,7 +39,7 @@ static const struct axis {
     {"port", &axes.port, NULL, 1, 15000, "the server's first port"},
 };
 
-static _Noreturn void list_axes(FILE *out, int status)
+[[noreturn]] static void list_axes(FILE *out, int status)
 {
     for (const struct axis *axis = table; axis < table + COUNT_OF(table); axis++)
         if (axis->words)

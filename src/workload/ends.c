@@ -120,7 +120,7 @@ struct ends ends_open(void)
 {
     size_t count = axes.connections + axes.idle;
     struct ends ends = {axes.role != ROLE_SERVER, -1, -1, zeroed(count * sizeof(struct link))};
-    int(*pairs)[2] = zeroed(count * sizeof *pairs);
+    int (*pairs)[2] = zeroed(count * sizeof *pairs);
 
     allow_descriptors();
     find_server();

@@ -13,13 +13,13 @@
 #define STREAM_LAG (3 * MICROSECOND)
 
 /* Neighbouring lines are fetched in pairs, so each cursor has two. */
-#define OWN_PAIR _Alignas(2 * CACHE_LINE)
+#define OWN_PAIR alignas(2 * CACHE_LINE)
 
 static struct ring {
     OWN_PAIR uint64_t tail;
     OWN_PAIR uint64_t head;
     OWN_PAIR char bytes[RING_SIZE];
-} * rings;
+} *rings;
 
 /* This process's own cursors, and what it last saw of the other's. */
 static uint64_t sent, seen_head, received, seen_tail;

@@ -129,7 +129,7 @@ static ALWAYS_INLINE void finish_message(struct worker *worker, struct link *lin
     }
 }
 
-static _Noreturn void rest(void)
+[[noreturn]] static void rest(void)
 {
     for (;;)
         pause();
@@ -185,7 +185,7 @@ static void serve(struct worker *worker, struct link *link)
 }
 
 /* With one message in flight on each link, both ends go round them in the same order. */
-static _Noreturn void run_in_turn(struct worker *worker)
+[[noreturn]] static void run_in_turn(struct worker *worker)
 {
     for (;;)
         for (struct link *link = worker->links; link < worker->links + worker->count; link++)
@@ -203,7 +203,7 @@ static struct link *link_at(const struct worker *worker, size_t i)
     return i < worker->count ? &worker->links[i] : &worker->idle[i - worker->count];
 }
 
-static _Noreturn void run_poll(struct worker *worker)
+[[noreturn]] static void run_poll(struct worker *worker)
 {
     size_t count = worker->count + worker->idle_count;
     struct pollfd *set = zeroed(count * sizeof *set);
@@ -219,7 +219,7 @@ static _Noreturn void run_poll(struct worker *worker)
     }
 }
 
-static _Noreturn void run_select(struct worker *worker)
+[[noreturn]] static void run_select(struct worker *worker)
 {
     for (;;) {
         fd_set sets[2] = {0};
@@ -246,7 +246,7 @@ static void watch(const struct worker *worker, int operation, struct link *link)
     NEED(epoll_ctl(worker->epoll, operation, link->fd, &(struct epoll_event){events, {link}}));
 }
 
-static _Noreturn void run_epoll(struct worker *worker)
+[[noreturn]] static void run_epoll(struct worker *worker)
 {
     struct epoll_event events[EVENTS];
 
@@ -259,7 +259,7 @@ static _Noreturn void run_epoll(struct worker *worker)
         }
 }
 
-static _Noreturn void run_connections(struct worker *worker)
+[[noreturn]] static void run_connections(struct worker *worker)
 {
     bool is_client = worker->ends->is_client;
 
@@ -273,7 +273,7 @@ static _Noreturn void run_connections(struct worker *worker)
 }
 
 /* The calls that Shunt hooks but has nothing to do with. Only the client works. */
-static _Noreturn void run_without_sockets(struct worker *worker)
+[[noreturn]] static void run_without_sockets(struct worker *worker)
 {
     bool file = axes.test == TEST_FILE;
 

@@ -61,12 +61,12 @@ extern struct axes axes;
 void axes_read(int count, char **words);
 
 /* The result of a call that must succeed. */
-#define NEED(call)                    \
-    ({                                \
-        __auto_type result_ = (call); \
-        if (result_ < 0)              \
-            err(1, "%s", #call);      \
-        result_;                      \
+#define NEED(call)               \
+    ({                           \
+        auto result_ = (call);   \
+        if (result_ < 0)         \
+            err(1, "%s", #call); \
+        result_;                 \
     })
 
 void *zeroed(size_t size);
@@ -112,7 +112,7 @@ enum phase {
 extern enum phase phase;
 
 void worker_prepare(struct worker *worker);
-_Noreturn void worker_run(struct worker *worker);
+[[noreturn]] void worker_run(struct worker *worker);
 /* The round trip that this part of all were shorter than. */
 double trips_quantile(const uint64_t *trips, double part);
 

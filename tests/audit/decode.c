@@ -141,7 +141,7 @@ static const struct {
 
 TEST_EACH(trace, samples)
 {
-    _Alignas(4) uint8_t code[64 + INSTRUCTION_MOST] = {0};
+    alignas(4) uint8_t code[64 + INSTRUCTION_MOST] = {0};
     char numbers[64] = "";
     size_t size = 0;
 

@@ -246,7 +246,7 @@ static transfer *by_aio(const char *call)
 }
 
 static struct io_uring ring;
-static __typeof__(io_uring_submit_and_wait) *submit_and_wait;
+static typeof(io_uring_submit_and_wait) *submit_and_wait;
 
 static long transfer_by_ring(int fd, void *buffer, size_t size)
 {
@@ -262,7 +262,7 @@ static long transfer_by_ring(int fd, void *buffer, size_t size)
 static transfer *by_liburing(const char *call)
 {
     void *library = load("liburing.so.2", 0);
-    __typeof__(io_uring_queue_init) *init = dlsym(library, "io_uring_queue_init");
+    typeof(io_uring_queue_init) *init = dlsym(library, "io_uring_queue_init");
 
     submit_and_wait = dlsym(library, "io_uring_submit_and_wait");
     if (init(4, &ring, 0) < 0)

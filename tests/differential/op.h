@@ -9,7 +9,6 @@
 #include <errno.h>
 #include <net/if.h>
 #include <semaphore.h>
-#include <stdbool.h>
 #include <sys/types.h>
 
 #include "base/base.h"

@@ -44,7 +44,7 @@ static long call_listen_or_connect(const struct op *op, struct result *result)
 
 static long call_pass_or_take(const struct op *op)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
     struct msghdr message = {.msg_control = control, .msg_controllen = sizeof control};
     struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
     int fd = op->fd;

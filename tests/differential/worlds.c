@@ -57,7 +57,7 @@ static void print_step(const struct step *step)
     print_result(&step->result);
 }
 
-static _Noreturn void fail(const struct op *op, const char *what)
+[[noreturn]] static void fail(const struct op *op, const char *what)
 {
     for (uint64_t i = run.calls - min_u64(run.calls, HISTORY); i < run.calls && !run.verbose; i++)
         print_step(&history[i % HISTORY]);

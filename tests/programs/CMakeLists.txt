@@ -3,6 +3,11 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${script})
 file(STRINGS ${script} scenes REGEX "^def scene_")
 list(TRANSFORM scenes REPLACE "^def scene_([a-z_]+).*" "\\1")
 
+execute_process(COMMAND node -p process.versions.node OUTPUT_VARIABLE node_version)
+if(NOT node_version VERSION_GREATER_EQUAL 26)
+    message(FATAL_ERROR "The tests need Node.js 26 or later, as `node` on PATH.")
+endif()
+
 # Each scene checks its own output, so its run on the kernel only tests the scene.
 foreach(scene ${scenes})
     add_test(NAME programs.${scene} COMMAND ${script} ${scene} ${PROJECT_BINARY_DIR})

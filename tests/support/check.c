@@ -4,7 +4,7 @@
 
 struct board *board;
 
-static _Noreturn void conclude(enum outcome outcome, const char *where, const char *text)
+[[noreturn]] static void conclude(enum outcome outcome, const char *where, const char *text)
 {
     if (!board)
         fprintf(stderr, "%s%s\n", where, text);

@@ -44,7 +44,7 @@ void ends_become(const char *name)
     side = strcmp(name, sides[CLIENT].name) == 0 ? CLIENT : SERVER;
 }
 
-static _Noreturn void launch(const char *name, int board_fd)
+[[noreturn]] static void launch(const char *name, int board_fd)
 {
     char program[4096] = "", fd_text[16], script[4096];
     OK(readlink("/proc/self/exe", program, sizeof program - 1));

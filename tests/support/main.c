@@ -76,7 +76,7 @@ static struct board *map_board(int fd)
     return mapped;
 }
 
-static _Noreturn void run_body(const struct test_case *chosen, int board_fd)
+[[noreturn]] static void run_body(const struct test_case *chosen, int board_fd)
 {
     close(board_fd);
     CHECK_EQ(shunt_present(), under_shunt());

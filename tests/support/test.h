@@ -48,7 +48,7 @@
 
 /* Says how far the case has come, such as a seed, for the report of any kind of failure. */
 __attribute__((format(printf, 1, 2))) void test_note(const char *format, ...);
-_Noreturn void skip(const char *reason);
+[[noreturn]] void skip(const char *reason);
 void sleep_ms(unsigned milliseconds);
 /* Runs a shell command, without Shunt, and fails unless it succeeds. */
 __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
@@ -91,7 +91,7 @@ struct test {
 static const char *const test_no_rows[1] = {NULL};
 
 #define TEST_DEFINE(id, ends, table)                                                               \
-    static void test_##id(const __typeof__((table)[0]) *row);                                      \
+    static void test_##id(const typeof((table)[0]) *row);                                          \
     static void call_##id(const void *row)                                                         \
     {                                                                                              \
         test_##id(row);                                                                            \
@@ -102,16 +102,16 @@ static const char *const test_no_rows[1] = {NULL};
                                    NULL};                                                          \
         test_add(&test);                                                                           \
     }                                                                                              \
-    static void test_##id(__attribute__((unused)) const __typeof__((table)[0]) *row)
+    static void test_##id([[maybe_unused]] const typeof((table)[0]) *row)
 
 #define TEST_JOIN(a, b) TEST_PASTE(a, b)
 #define TEST_PASTE(a, b) a##b
-#define OK_AS(call, text, result)    \
-    ({                               \
-        __auto_type result = (call); \
-        if (result < 0)              \
-            FAIL("%s: %m", text);    \
-        result;                      \
+#define OK_AS(call, text, result) \
+    ({                            \
+        auto result = (call);     \
+        if (result < 0)           \
+            FAIL("%s: %m", text); \
+        result;                   \
     })
 
 #define CHECK_THAT(got, relation, want)                                                     \
@@ -122,8 +122,8 @@ static const char *const test_no_rows[1] = {NULL};
     })
 
 void test_add(struct test *test);
-__attribute__((format(printf, 3, 4))) _Noreturn void test_fail(const char *file, int line,
-                                                               const char *format, ...);
+[[noreturn]] __attribute__((format(printf, 3, 4))) void test_fail(const char *file, int line,
+                                                                  const char *format, ...);
 void test_check_text(const char *file, int line, const char *what, const char *got,
                      const char *want);
 void test_check_errno(const char *file, int line, const char *what, long result, int want);

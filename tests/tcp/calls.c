@@ -14,10 +14,10 @@ ssize_t __recvfrom_chk(int fd, void *data, size_t size, size_t room, int flags,
 int __dprintf_chk(int fd, int flag, const char *format, ...);
 
 /* Each moves at least one byte and at most `size`, and returns the count. */
-#define MOVER(name, call)                                                             \
-    static ssize_t by_##name(int fd, char *data, __attribute__((unused)) size_t size) \
-    {                                                                                 \
-        return call;                                                                  \
+#define MOVER(name, call)                                                      \
+    static ssize_t by_##name(int fd, char *data, [[maybe_unused]] size_t size) \
+    {                                                                          \
+        return call;                                                           \
     }
 #define PIECES ((struct iovec[3]){{data, size / 3}, {NULL, 0}, {data + size / 3, size - size / 3}})
 #define MESSAGE (&(struct msghdr){.msg_iov = PIECES, .msg_iovlen = 3})

@@ -36,10 +36,10 @@ static void await_event(int fd, int event)
 }
 
 /* Each releases the socket, and may leave `file` in its place. */
-#define RELEASE(name, call)                                         \
-    static void by_##name(int fd, __attribute__((unused)) int file) \
-    {                                                               \
-        OK(call);                                                   \
+#define RELEASE(name, call)                                  \
+    static void by_##name(int fd, [[maybe_unused]] int file) \
+    {                                                        \
+        OK(call);                                            \
     }
 RELEASE(close, close(fd))
 RELEASE(fclose, fclose(fdopen(fd, "r")))

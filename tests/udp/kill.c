@@ -48,8 +48,8 @@ static int receiver_for(const struct scene *scene)
 }
 
 /* In odd rounds the clock starts only once the fast path carries. */
-static _Noreturn void publish_until_killed(const struct scene *scene, struct progress *progress,
-                                           unsigned round)
+[[noreturn]] static void publish_until_killed(const struct scene *scene, struct progress *progress,
+                                              unsigned round)
 {
     struct endpoint to = endpoint(scene->to, PORT);
     int fd = udp_bound("0.0.0.0", 0);

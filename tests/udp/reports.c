@@ -10,7 +10,7 @@ struct received {
     struct msghdr message;
     struct iovec iov;
     uint32_t number;
-    _Alignas(struct cmsghdr) char control[256];
+    alignas(struct cmsghdr) char control[256];
 };
 
 static void prepare(struct received *got, size_t room)

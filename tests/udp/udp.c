@@ -92,7 +92,7 @@ static void fill(char *data, uint32_t number, size_t size)
 
 void send_numbered(int fd, const struct endpoint *to, uint32_t number, size_t size)
 {
-    static __thread char data[LARGEST];
+    static thread_local char data[LARGEST];
 
     fill(data, number, size);
     CHECK_EQ(sendto(fd, data, size, 0, to->size ? &to->any : NULL, to->size), size);
@@ -100,7 +100,7 @@ void send_numbered(int fd, const struct endpoint *to, uint32_t number, size_t si
 
 void expect_numbered(int fd, uint32_t number, size_t size)
 {
-    static __thread char got[LARGEST], wanted[LARGEST];
+    static thread_local char got[LARGEST], wanted[LARGEST];
     uint32_t got_number = number;
     ssize_t length;
 

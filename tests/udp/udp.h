@@ -54,4 +54,4 @@ uint64_t fast_received(int fd);
 bool try_again(uint64_t fast, uint64_t wanted, uint64_t began);
 
 /* The case's own program, without Shunt. Datagram `number` and those after it must reach `fd`. */
-_Noreturn void exec_plain_reader(int fd, uint32_t number, uint32_t count);
+[[noreturn]] void exec_plain_reader(int fd, uint32_t number, uint32_t count);

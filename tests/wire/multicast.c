@@ -112,7 +112,7 @@ TEST_ENDS_EACH(local_member_hears_the_sender, families)
 TEST_ENDS(group_packet_info)
 {
     int fd = warmed(IPV4);
-    _Alignas(struct cmsghdr) char control[64];
+    alignas(struct cmsghdr) char control[64];
     struct msghdr message = {.msg_control = control, .msg_controllen = sizeof control};
     struct in_pktinfo info;
 

@@ -59,7 +59,7 @@ ping_pong 7000 "${nobody[@]}" ./shunt run --promote-after 1 --wire eth0
 ping_pong 7100 "${nobody[@]}" ./shunt run --promote-after 1 --wire eth0:dedicated
 
 # Somebody else's XDP program stays, and the interface is shared.
-clang -target bpf -O2 -x c -c -o other.o - <<<'__attribute__((section("xdp"))) int other(void) { return 2; }'
+clang-22 -target bpf -O2 -x c -c -o other.o - <<<'__attribute__((section("xdp"))) int other(void) { return 2; }'
 for _ in {1..500}; do ip link set eth0 xdpdrv obj other.o sec xdp 2>/dev/null && break; sleep 0.02; done
 ping_pong 7200 ./shunt run --promote-after 1 --wire eth0:dedicated 2>warning
 grep -q 'eth0 has an XDP program' warning

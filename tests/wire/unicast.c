@@ -75,7 +75,7 @@ TEST_ENDS(names_and_times)
     meet();
     uint64_t after = clock_read(CLOCK_REALTIME);
 
-    _Alignas(struct cmsghdr) char control[256];
+    alignas(struct cmsghdr) char control[256];
     struct endpoint from, expected = endpoint("::ffff:10.7.0.1", PORT);
     struct msghdr message = {&from, sizeof from.v6, NULL, 0, control, sizeof control, 0};
     struct in6_pktinfo info = {0};

@@ -103,7 +103,7 @@ static bool has_axis(char *const *words, const char *axis)
     return *words;
 }
 
-static _Noreturn void run_workload(char **words)
+[[noreturn]] static void run_workload(char **words)
 {
     if (!(words[0] = preload_find(WORKLOAD)))
         fail(EXIT_FAILURE, WORKLOAD " is missing from beside the library");
@@ -111,8 +111,8 @@ static _Noreturn void run_workload(char **words)
     fail(EXIT_FAILURE, "cannot run %s: %s", words[0], strerror(errno));
 }
 
-static _Noreturn void become_workload(const struct carrier *carrier, const struct work *work,
-                                      char *role, int count, char **operands)
+[[noreturn]] static void become_workload(const struct carrier *carrier, const struct work *work,
+                                         char *role, int count, char **operands)
 {
     char **words =
         must(calloc(count + COUNT_OF(work->axes) + COUNT_OF(carrier->axes) + 6, sizeof *words));

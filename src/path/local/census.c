@@ -36,7 +36,7 @@ static struct tables {
     uint32_t sums[BUCKETS];  /* over the hashes of the sockets bound to an address */
     uint32_t salts[BUCKETS]; /* announcements for it */
     struct diag_socket entries[SOCKETS_MOST];
-} * tables;
+} *tables;
 
 static size_t entry_count;
 static uint16_t lowest_port = UINT16_MAX, highest_port;
@@ -219,7 +219,7 @@ bool census_is_complete(void)
 /* A sender that does not answer has stopped counting too, so its lease runs out meanwhile. */
 void census_announce(const struct address *address)
 {
-    static __thread uint64_t no_sender_until;
+    static thread_local uint64_t no_sender_until;
     uint64_t began = clock_now(), deadline = began + CENSUS_LEASE;
 
     if (process.sandboxed || !(settings.paths & 1u << SHUNT_PATH_LOCAL) || began < no_sender_until)

@@ -73,7 +73,7 @@ static enum reason greet(struct meeting *meeting, const struct greeting *theirs,
 static void on_message(struct source *source)
 {
     struct meeting *meeting = container_of(source, struct meeting, source);
-    _Alignas(8) char data[MEETING_MESSAGE_MOST] = "";
+    alignas(8) char data[MEETING_MESSAGE_MOST] = "";
     enum reason failure = REASON_NONE;
     int fd;
     long size = receive(meeting, data, sizeof data, &fd);

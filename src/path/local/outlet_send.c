@@ -12,7 +12,7 @@
 #define SAVED_MOST (128 * MICROSECOND)
 #define ROOM_POLL_PERIOD MICROSECOND
 
-static __thread uint64_t saved;
+static thread_local uint64_t saved;
 
 /* With `ring`, it also rings the members' bells. The caller's store to the log was a fence, so a
  * bit that is still set needs no second ring. */

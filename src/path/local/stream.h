@@ -11,7 +11,7 @@
 /* The end that made it sends on lane 0. */
 struct lanes {
     struct lane lane[2];
-    _Alignas(4096) char ring[2][LANE_LARGE];
+    alignas(4096) char ring[2][LANE_LARGE];
 };
 
 struct sender {

@@ -16,8 +16,8 @@
 #define CREDIT_BYTE_BITS 23
 #define CREDIT_BYTE_MASK ((1U << CREDIT_BYTE_BITS) - 1)
 #define CREDIT_MESSAGE_MASK (~0U >> CREDIT_BYTE_BITS)
-_Static_assert(RDMA_MOST_RING <= CREDIT_BYTE_MASK && RDMA_MOST_DEPTH <= CREDIT_MESSAGE_MASK,
-               "credits must not be ambiguous");
+static_assert(RDMA_MOST_RING <= CREDIT_BYTE_MASK && RDMA_MOST_DEPTH <= CREDIT_MESSAGE_MASK,
+              "credits must not be ambiguous");
 
 /* Credit is sent alone only for a quarter of the ring or of the window. So a peer that is not
  * looking gets about eight such messages, and they need no credit themselves. */

@@ -19,9 +19,9 @@
 #define MOST_TRIES 64
 #define TRIM_EVERY (5 * SECOND)
 
-_Static_assert(sizeof(struct wire_set_bell) == sizeof(struct bell) &&
-                   offsetof(struct wire_set_bell, asleep) == offsetof(struct bell, asleep),
-               "BPF rings a struct bell");
+static_assert(sizeof(struct wire_set_bell) == sizeof(struct bell) &&
+                  offsetof(struct wire_set_bell, asleep) == offsetof(struct bell, asleep),
+              "BPF rings a struct bell");
 
 struct reply_address {
     uint32_t source, ours;

@@ -13,7 +13,7 @@
 /* Inboxes begin at different places in a page, or their tops would fight for cache sets. */
 #define COLOURS 4096
 
-_Static_assert(sizeof(struct letter) == CACHE_LINE, "a wrap mark fits in any rest");
+static_assert(sizeof(struct letter) == CACHE_LINE, "a wrap mark fits in any rest");
 
 static uint64_t span(uint32_t size)
 {

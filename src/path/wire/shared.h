@@ -2,7 +2,6 @@
  * own programs, ring and copy of `struct wire_shared`. All three come from one build. */
 #pragma once
 
-#include <stdbool.h>
 #include <stdint.h>
 
 #define WIRE_SLOTS 4096
@@ -26,27 +25,27 @@
 
 /* BPF's side of a tap. */
 struct wire_slot {
-    _Alignas(64) uint64_t state;
+    alignas(64) uint64_t state;
 
-    _Alignas(64) uint32_t passed; /* datagrams that the socket filter left to the kernel */
-    uint32_t epoch;               /* the library raises it to take back all admissions */
-    uint16_t serial;              /* of the claim: what names an earlier one is void */
-    bool stamps;                  /* note the time of arrival */
-    bool rings;                   /* an epoll set watches its bit of `set_bells` */
+    alignas(64) uint32_t passed; /* datagrams that the socket filter left to the kernel */
+    uint32_t epoch;              /* the library raises it to take back all admissions */
+    uint16_t serial;             /* of the claim: what names an earlier one is void */
+    bool stamps;                 /* note the time of arrival */
+    bool rings;                  /* an epoll set watches its bit of `set_bells` */
     bool heard; /* the kernel has delivered it a datagram from one of the devices */
     bool sole;  /* no other socket can be owed its unicast datagrams */
 };
 
 /* As struct bell in path/path.h. Slot n has bit n % 64 of bell n / 64. */
 struct wire_set_bell {
-    _Alignas(64) uint64_t ready;
-    _Alignas(64) uint64_t asleep;
+    alignas(64) uint64_t ready;
+    alignas(64) uint64_t asleep;
 };
 
 /* Keeps XDP from overrunning an AF_XDP socket. */
 struct wire_backlog {
-    _Alignas(64) uint32_t given;
-    _Alignas(64) uint32_t returned;
+    alignas(64) uint32_t given;
+    alignas(64) uint32_t returned;
 };
 
 struct wire_device {
@@ -61,7 +60,7 @@ struct wire_shared {
     bool detached;       /* the keeper has let the program go */
     bool ipsec;          /* only the kernel can tell which packets a policy lets in */
     struct wire_device devices[WIRE_DEVICES];
-    _Alignas(64) uint64_t learn[1024]; /* cookies of sockets, each at its own value modulo 1024 */
+    alignas(64) uint64_t learn[1024]; /* cookies of sockets, each at its own value modulo 1024 */
     struct wire_set_bell set_bells[WIRE_SLOTS / 64];
     struct wire_backlog backlogs[WIRE_DEVICES * WIRE_QUEUES];
     struct wire_slot slots[WIRE_SLOTS];

@@ -9,7 +9,7 @@
 #define QUEUE_PATIENCE (20 * MILLISECOND)
 #define RING_PATIENCE SECOND
 
-static __thread struct wire_bell *own_bell;
+static thread_local struct wire_bell *own_bell;
 
 /* False for a tap that a fork child has inherited. */
 static bool is_claimed(const struct wire_tap *tap)

@@ -36,7 +36,7 @@ static bool send_to(const struct address *destination, const struct letter *lett
 
 static bool take_from_kernel(struct inbox *held, int fd, uint8_t *buffer)
 {
-    _Alignas(struct cmsghdr) char control[512];
+    alignas(struct cmsghdr) char control[512];
     union socket_name source;
     struct iovec room = {buffer, PACKET_ROOM};
     struct msghdr message = {&source, sizeof source, &room, 1, control, sizeof control, 0};

@@ -170,7 +170,7 @@ struct tcp {
     struct tcp_island islands[TCP_ISLANDS_MAX];
 };
 
-_Static_assert(sizeof(struct tcp) <= TCP_STATE_SIZE, "the buffers follow the state");
+static_assert(sizeof(struct tcp) <= TCP_STATE_SIZE, "the buffers follow the state");
 
 /* A connection as another stack left it. */
 struct tcp_start {

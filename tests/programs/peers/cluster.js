@@ -1,6 +1,6 @@
 // cluster.js PORT [alone]: an echo server of two workers, or of one process.
-const cluster = require("cluster");
-const net = require("net");
+const cluster = require("node:cluster");
+const net = require("node:net");
 
 if (cluster.isPrimary && process.argv[3] !== "alone") {
     cluster.fork();

@@ -7,7 +7,7 @@
 
 static int receive_descriptor(int channel)
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+    alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1},
                              .msg_iovlen = 1,
                              .msg_control = control,

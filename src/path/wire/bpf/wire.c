@@ -244,7 +244,7 @@ static __always_inline bool put_sized(struct __sk_buff *skb, const struct wire_r
 static __always_inline bool put(struct __sk_buff *skb, const struct wire_record *header,
                                 const union head *head, const uint32_t lead, uint32_t offset)
 {
-#define ROOM(total) ((total)-BPF_RINGBUF_HDR_SZ - sizeof(struct wire_record))
+#define ROOM(total) ((total) - BPF_RINGBUF_HDR_SZ - sizeof(struct wire_record))
 #define TRY(total)                   \
     if (header->size <= ROOM(total)) \
     return put_sized(skb, header, head, lead, offset, ROOM(total))
