@@ -36,7 +36,7 @@ check layers scripts/check-layers.py < <(files 'src/*.c' 'src/*.h')
 check shellcheck shellcheck --external-sources < <(scripts sh '[\/ ](ba)?sh')
 check flake8 flake8 < <(scripts py python)
 check mypy mypy < <(scripts py python | grep -v '^tests/')
-check clang-tidy -n 4 -P "$(nproc)" "${tidy[@]}" < <(compiled)
+check clang-tidy -n 1 -P "$(nproc)" "${tidy[@]}" < <(compiled)
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}" >&2

@@ -68,13 +68,10 @@ static ALWAYS_INLINE void copy_name(struct msghdr *message, const void *name, so
 void message_put_name(struct msghdr *message, const struct datagram_route *route, bool ipv6)
 {
     union socket_name name;
+    uint32_t scope = ipv6 && IN6_IS_ADDR_LINKLOCAL(&route->source.ip) ? route->ifindex : 0;
+    socklen_t size = address_to_name(&route->source, ipv6, scope, &name);
 
-    if (ipv6) {
-        uint32_t scope = IN6_IS_ADDR_LINKLOCAL(&route->source.ip) ? route->ifindex : 0;
-        copy_name(message, &name, address_to_name(&route->source, true, scope, &name));
-    } else {
-        copy_name(message, &name, address_to_name(&route->source, false, 0, &name));
-    }
+    copy_name(message, &name, size);
 }
 
 NOINLINE void message_put_reports(struct msghdr *message, struct datagrams *datagrams,

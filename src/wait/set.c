@@ -327,11 +327,16 @@ static void enrol(struct set *set, int set_fd, struct sock *sock, int fd)
 
     struct watch *watch = current && !sock->watcher ? pool_get(&watches) : NULL;
     if (watch) {
-        *watch = (struct watch){
-            .watcher = {before_change, after_change, drop, evict, hide, &set->file, fd},
-            .set = set,
-            .sock = sock,
-            .serial = sock->serial};
+        *watch = (struct watch){.watcher = {.before_change = before_change,
+                                            .after_change = after_change,
+                                            .drop = drop,
+                                            .evict = evict,
+                                            .hide = hide,
+                                            .set = &set->file,
+                                            .fd = fd},
+                                .set = set,
+                                .sock = sock,
+                                .serial = sock->serial};
         set_lock(set);
         list_append(&set->members, &watch->member);
         sock->watcher = &watch->watcher;
