@@ -3,6 +3,8 @@
 #include <bpf/bpf.h>
 #include <err.h>
 #include <linux/capability.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -53,6 +55,34 @@ static void tell_of_change(uint32_t step)
     }
 }
 
+static void *release(void *what)
+{
+    struct attachment *attachment = what;
+
+    while (attachment->held_count)
+        close(attachment->held[--attachment->held_count]);
+    bpf_object__close(attachment->object);
+    free(attachment);
+    return NULL;
+}
+
+/* Each close waits for the kernel's readers, for tens of milliseconds in all, and the other
+ * processes' connections must not wait with it. */
+static bool release_aside(struct attachment *attachment)
+{
+    pthread_attr_t attributes;
+    pthread_t thread;
+    sigset_t all;
+
+    sigfillset(&all);
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setsigmask_np(&attributes, &all);
+    int error = pthread_create(&thread, &attributes, release, attachment);
+    pthread_attr_destroy(&attributes);
+    return !error;
+}
+
 static void detach(struct keeper_client *client)
 {
     struct attachment *attachment = client->state[KEEPER_WIRE];
@@ -62,12 +92,11 @@ static void detach(struct keeper_client *client)
         store_release(&attachment->shared->detached, true);
         munmap(attachment->shared, sizeof *attachment->shared);
     }
-    while (attachment->held_count)
-        close(attachment->held[--attachment->held_count]);
-    bpf_object__close(attachment->object);
     list_remove(&attachments, &attachment->link);
-    free(attachment);
     client->state[KEEPER_WIRE] = NULL;
+    /* The next process may want a dedicated interface's queues at once. */
+    if (attachment->queue_count || !release_aside(attachment))
+        release(attachment);
 }
 
 static int attach(struct attachment *attachment, struct keeper_message *reply)

@@ -147,8 +147,7 @@ static void before_close(struct file *file, int fd)
     /* While a copy is open, here or in another process, the real set keeps the entry under a number
      * that we could no longer use. */
     if (watcher && sock->stats.generation == stats.generation && watcher->fd == fd &&
-        watcher->registered &&
-        (file->descriptors > 1 || (file->share && (!sock->lent || sock->frozen))))
+        watcher->registered && (file->descriptors > 1 || file->share))
         sock_pin(sock_use(fd) ?: sock, fd, REASON_EPOLL);
     if (file->epoch != stats.generation && file->descriptors == 1)
         return;

@@ -368,6 +368,8 @@ TEST_EACH(epoll_tells_apart_entries_given_the_same_data, twins)
     shunt_promote(pair.server, QUIET_MS);
     CHECK_EQ(epoll_one(set, 0), EPOLLOUT);
     offer(pair);
+    /* Between hosts, bytes that meet a hand-back arrive when it is over. */
+    WAIT_UNTIL(expected_path() == SHUNT_PATH_LOCAL || unread_bytes(pair.server));
     CHECK_EQ(epoll_wait(set, events, COUNT_OF(events), 0), 2);
     CHECK_EQ(events[0].events ^ events[1].events, EPOLLIN | EPOLLOUT);
     await_reason(pair.server, "epoll");
