@@ -237,7 +237,8 @@ static void check_mover(const struct mover *mover, bool mover_sends)
 {
     int fd = ends_promoted();
     bool moves = is_client() == mover_sends;
-    bool proved = !(moves && mover->fast && fast_expected());
+    bool has_path = mover->move != by_splice_out || expected_path() == SHUNT_PATH_LOCAL;
+    bool proved = !(moves && mover->fast && has_path && fast_expected());
     for (uint64_t round = 0;; round++) {
         if (round > 500)
             FAIL("%s never used the fast path", mover->name);

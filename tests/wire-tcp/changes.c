@@ -116,10 +116,12 @@ TEST_ENDS(unacknowledged_bytes_are_counted)
 {
     int fd = ends_promoted(), queued = 0;
 
-    if (is_client()) {
-        size_t sent = send_until_full(fd, 0);
+    /* Until the peer is full too, it may have taken everything by the time that we ask. */
+    for (size_t sent = 0; is_client() && !queued;) {
+        sent += send_until_full(fd, sent);
         OK(ioctl(fd, SIOCOUTQ, &queued));
-        CHECK(queued > 0 && (size_t)queued <= sent);
+        CHECK_LE(queued, sent + 100); /* the promotion's last bytes may be there too */
+        CHECK_LE(sent, 64 << 20);
     }
     meet();
 }
@@ -345,6 +347,7 @@ TEST_ENDS_EACH(a_silent_peer_times_out_by, timeouts)
     }
     prove_wire(fd);
     if (is_client()) {
+        sleep_ms(250); /* keepalive waits for a delayed ACK */
         on_switch("ip link set port2 nomaster");
         if (row->option == TCP_USER_TIMEOUT)
             send_pattern(fd, 0, 1);

@@ -26,7 +26,8 @@ add_test(NAME wire.start COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/as-root.sh
                                  ${CMAKE_CURRENT_SOURCE_DIR}/start.sh ${PROJECT_BINARY_DIR})
 set_tests_properties(wire.start PROPERTIES SKIP_RETURN_CODE 77 LABELS outside TIMEOUT 300)
 
+# It also shows that an older verifier accepts what the compiler made of the BPF programs.
 add_test(NAME wire.vlan-and-bond
          COMMAND ${PROJECT_SOURCE_DIR}/lab/run --kernel 6.12 --no-rdma --timeout 400 --
                  ${CMAKE_CURRENT_SOURCE_DIR}/in-lab.sh $<TARGET_FILE:shunt> $<TARGET_FILE:wire_cases>)
-set_tests_properties(wire.vlan-and-bond PROPERTIES SKIP_RETURN_CODE 77 LABELS "long;outside")
+set_tests_properties(wire.vlan-and-bond PROPERTIES SKIP_RETURN_CODE 77 LABELS outside)

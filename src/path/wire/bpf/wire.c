@@ -166,7 +166,12 @@ static __always_inline struct wire_slot *slot_named(struct wire_name name, uint8
 {
     struct wire_slot *slot = &shared.slots[name.slot % WIRE_SLOTS];
     bool ended = shared.detached || (protocol == IPPROTO_UDP && (shared.owner & WIRE_OWNER_DIED));
-    return slot->serial == name.serial && !ended ? slot : NULL;
+
+    if (slot->serial != name.serial || ended)
+        slot = NULL;
+    /* Older verifiers must see the pointer itself tested, and not the conditions again. */
+    barrier_var(slot);
+    return slot;
 }
 
 static __always_inline void uncount(struct wire_slot *slot)
