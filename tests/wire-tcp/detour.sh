@@ -1,7 +1,8 @@
 #!/bin/bash
 # detour.sh SHUNT COMMAND...: runs a test that was written for loopback, on the wire path. In a new
 # network namespace, what is sent to 127.0.0.1 leaves by one end of a veth pair and enters by the
-# other. Nothing there waits for a delayed ACK or for the congestion window.
+# other. Nothing there waits for a delayed ACK or for the congestion window. The segments that a
+# hand-back replays are raw packets, and take the loopback device as on any host.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 [[ ${TEST_NETWORK:-} ]] || TEST_NETWORK=new exec unshare --net "$0" "$@"
@@ -17,7 +18,7 @@ link set out up
 link show in
 link show out
 route add 127.0.0.1 dev out src 127.0.0.1 table 7 quickack 1 initcwnd 1000 initrwnd 1000
-rule add priority 1 iif lo lookup 7
+rule add priority 1 iif lo ipproto tcp lookup 7
 rule add priority 2 lookup local
 rule del priority 0
 END
