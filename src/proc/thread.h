@@ -44,7 +44,8 @@ struct thread_self {
     uint32_t kernel_calls; /* calls that may have made a descriptor ready in the kernel */
     uint32_t fast_reads;   /* receives that a fast path served */
     const char *handler_frame;
-    bool is_library; /* one of our own threads */
+    bool peer_on_core; /* a path has just seen so, and the next spin takes note */
+    bool is_library;   /* one of our own threads */
     struct debts debts;
 };
 

@@ -67,7 +67,7 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
             }
         }
         /* Each look at a full path takes a cache line from its reader. */
-        if (io->sending)
+        if (io->sending && !spin->yields)
             spin_pause(spin, FULL_PAUSE);
         status = try_io(sock, io);
         if (status != IO_WAIT || io->done != done)
@@ -77,7 +77,7 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
 
     bool hit = status != IO_WAIT || io->done != done;
     if (io->sending) {
-        spin_stop(spin);
+        spin_end_for_room(spin, status == IO_DONE || io->done != done);
     } else {
         spin_end(spin, hit);
         ++*(hit ? &sock->stats.poll_hits : &sock->stats.poll_misses);

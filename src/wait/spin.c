@@ -20,6 +20,7 @@
 
 /* A yield to a thread that keeps the core for its whole slice may lose this share of the time. */
 #define LOST_SHARE 128
+#define MOST_LONG_TURNS 3
 
 /* Asking takes at most this share of a thread's time. */
 #define ASKING_SHARE 64
@@ -58,9 +59,10 @@ static uint64_t budget(const struct spin *spin, uint64_t now)
     return max_u64(longest(spin), settings.spin_stretches ? spin_account.credit / 2 : 0);
 }
 
-static bool begin(struct spin *spin, uint64_t now, uint64_t length)
+static bool begin(struct spin *spin, uint64_t now, uint64_t length, bool yields)
 {
-    spin->turns = spin_account.crowding >= SPIN_CROWDED ? SPIN_TURNS_A_CLOCK - 1 : 0;
+    spin->yields = yields;
+    spin->turns = yields ? SPIN_TURNS_A_CLOCK - 1 : 0;
     spin->yielded = false;
     spin->now = now;
     spin->start = length ? now : 0;
@@ -70,7 +72,13 @@ static bool begin(struct spin *spin, uint64_t now, uint64_t length)
 
 bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
 {
-    return begin(spin, now, min_u64(budget(spin, now), limit));
+    if (unlikely(self.peer_on_core)) {
+        self.peer_on_core = spin_account.slept_long = false;
+        spin_account.crowding = MOST_CROWDING;
+        spin_account.probe_at = 0;
+    }
+    return begin(spin, now, min_u64(budget(spin, now), limit),
+                 spin_account.crowding >= SPIN_CROWDED);
 }
 
 bool spin_begin_for_room(struct spin *spin, uint64_t limit)
@@ -78,13 +86,31 @@ bool spin_begin_for_room(struct spin *spin, uint64_t limit)
     bool allowed =
         spin_account.is_set ? spin_account.fixed : settings.spin_ns && !process.cpu_limited;
 
-    return begin(spin, clock_now(), allowed ? limit : 0);
+    uint64_t now = clock_now();
+    bool yields = self.peer_on_core && now >= spin_account.yield_for_room_at;
+
+    self.peer_on_core = false;
+    return begin(spin, now, allowed ? limit : 0, yields);
 }
 
-void spin_stop(struct spin *spin)
+static void stop(struct spin *spin)
 {
     self.record->stats.spin_ns += spin->now - spin->start;
     spin->start = 0;
+}
+
+/* A reader that keeps the core once it has emptied the path gets more done in its turn from the
+ * kernel's larger buffers. */
+void spin_end_for_room(struct spin *spin, bool hit)
+{
+    if (hit && spin->yielded) {
+        uint64_t spent = spin->now - spin->start;
+
+        spin_account.long_turns = spent > YIELD_AFTER ? spin_account.long_turns + 1 : 0;
+        if (spin_account.long_turns >= MOST_LONG_TURNS)
+            spin_account.yield_for_room_at = spin->now + min_u64(spent * LOST_SHARE, SECOND);
+    }
+    stop(spin);
 }
 
 static void yield(struct spin *spin)
@@ -104,7 +130,7 @@ NOINLINE bool spin_check_time(struct spin *spin)
         cpu_relax();
         pthread_testcancel();
     }
-    if (spin_account.crowding >= SPIN_CROWDED) {
+    if (spin->yields) {
         yield(spin);
         spin->turns |= SPIN_TURNS_A_CLOCK - 1;
     } else if (spin->now - spin->start > YIELD_AFTER &&
@@ -121,7 +147,7 @@ void spin_end(struct spin *spin, bool hit)
 
     if (!spin->start)
         return;
-    spin_stop(spin);
+    stop(spin);
     if (hit) {
         counts->spin_hits++;
         if (unlikely(spin->yielded && spin->gave_way))

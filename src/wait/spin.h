@@ -15,14 +15,16 @@ struct spin {
     uint64_t start, now, end; /* `start` is 0 unless it is spinning */
     uint64_t scan; /* about what the kernel takes to go through this wait's descriptors */
     uint32_t turns;
+    bool yields;            /* at each turn */
     bool yielded, gave_way; /* it has, and another thread ran at the last yield */
     uint32_t signals;       /* self.signals when the call began */
 };
 
 extern thread_local struct spin_account {
     uint64_t credit;
-    uint64_t pause, probe_at;
-    uint8_t crowding; /* evidence that the peer is on this core; at SPIN_CROWDED it yields */
+    uint64_t pause, probe_at, yield_for_room_at;
+    uint32_t long_turns; /* yields for room in a row that took long */
+    uint8_t crowding;    /* evidence that the peer is on this core; at SPIN_CROWDED it yields */
     bool just_missed;
     bool slept_long; /* so a spin would have missed */
     bool is_set;     /* by the program, to `fixed` */
@@ -46,9 +48,9 @@ static inline struct spin spin_new(void)
 /* Returns false if this wait should sleep at once. It spins for at most `limit`. */
 bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit);
 
-/* For a sender, whose path judges whether waiting pays. It ends with spin_stop(). */
+/* For a sender, whose path judges whether waiting pays. */
 bool spin_begin_for_room(struct spin *spin, uint64_t limit);
-void spin_stop(struct spin *spin);
+void spin_end_for_room(struct spin *spin, bool hit);
 
 bool spin_check_time(struct spin *spin);
 

@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <poll.h>
 #include <sys/ioctl.h>
 
@@ -205,6 +207,8 @@ bool local_read_kernel(struct flow *flow, int fd, long result)
 
     if (result > 0) {
         fetch_add(&in->lane->kernel_read, (uint64_t)result);
+        store_relaxed(&in->lane->core, sched_getcpu());
+        self.peer_on_core |= load_relaxed(&in->lane->yields);
         unpark(in);
         return true;
     }

@@ -1,8 +1,10 @@
 #include <fcntl.h>
+#include <sched.h>
 
 #include "path/local/stream.h"
 #include "path/shm.h"
 #include "proc/process.h"
+#include "proc/thread.h"
 
 /* Published at a time, so that the reader copies out while we copy in. */
 #define CHUNK ((uint64_t)32 * 1024)
@@ -262,8 +264,12 @@ static enum send_result await_reader(struct sender *out)
         out->reader.position = position;
         out->reader.moved_at = now;
     }
-    if (now - out->reader.moved_at < READER_STALL)
+    if (now - out->reader.moved_at < READER_STALL) {
+        self.peer_on_core = load_relaxed(&out->lane->core) == sched_getcpu();
+        if (self.peer_on_core)
+            store_relaxed(&out->lane->yields, true);
         return SEND_FULL;
+    }
     out->reader.pause = min_u64(2 * out->reader.pause + READER_STALL, MOST_PAUSE);
     out->reader.pause_end = now + out->reader.pause - READER_STALL;
     out->reader.moved_at = 0;
@@ -277,6 +283,8 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
     uint64_t unread = out->tail - (load_acquire(&out->lane->head) & ~LANE_CLAIM);
     uint64_t most = window(out, wanted);
 
+    if (load_relaxed(&out->lane->yields))
+        store_relaxed(&out->lane->yields, false);
     if (unread > out->size)
         freeze(stream, REASON_PEER_BROKE);
     if ((out->status & LANE_CLOSED) || out->refused)
