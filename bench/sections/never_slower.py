@@ -33,6 +33,8 @@ ROWS = [
     row("plain-peer", "ping-pong with a peer without Shunt", PlainPeer("")),
     row("plain-peer-stream", "64 B stream to a peer without Shunt", PlainPeer("test=stream")),
     row("one-core", "ping-pong, both ends on one core", Workload("pin=together")),
+    row("one-core-stream", "64 B stream, both ends on one core",
+        Workload("pin=together test=stream")),
     row("crowd", "ping-pong, eight busy processes on two cores", crowd),
     row("file", "64 B writes and reads of a file", Workload("test=file")),
     row("pipe", "64 B writes and reads of a pipe", Workload("test=pipe")),

@@ -53,14 +53,15 @@ struct lane {
     uint64_t kernel_sent_at_claim;
     uint64_t written_back;
     uint32_t status;
-    int32_t descriptor; /* of its socket, for a rescue */
-    bool yields;        /* it is waiting for room, on the reader's core */
+    int32_t descriptor;  /* of its socket, for a rescue */
+    int32_t sender_core; /* where it last sent by the kernel */
+    uint32_t yields;     /* it is waiting for room, on the reader's core */
 
     /* The reader's, but for a claim. */
     LANE_GROUP uint64_t head;
     uint64_t kernel_read;
     uint32_t mover;
-    int32_t core; /* where it last read from the kernel */
+    int32_t reader_core; /* where it last read from the kernel */
 
     /* Seldom written, so that the sender can read it after every message. */
     LANE_GROUP uint32_t attention;

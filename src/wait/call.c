@@ -74,6 +74,9 @@ static enum io_status spin_on(struct sock *sock, struct io *io, struct spin *spi
             break;
     }
     io->ask_kernel = false;
+    /* The reader's turn may have outlasted the spin. */
+    if (io->sending && spin->yielded && status == IO_WAIT)
+        status = try_io(sock, io);
 
     bool hit = status != IO_WAIT || io->done != done;
     if (io->sending) {

@@ -75,7 +75,6 @@ bool spin_begin(struct spin *spin, uint64_t now, uint64_t limit)
     if (unlikely(self.peer_on_core)) {
         self.peer_on_core = spin_account.slept_long = false;
         spin_account.crowding = MOST_CROWDING;
-        spin_account.probe_at = 0;
     }
     return begin(spin, now, min_u64(budget(spin, now), limit),
                  spin_account.crowding >= SPIN_CROWDED);
@@ -99,8 +98,7 @@ static void stop(struct spin *spin)
     spin->start = 0;
 }
 
-/* A reader that keeps the core once it has emptied the path gets more done in its turn from the
- * kernel's larger buffers. */
+/* Where other work makes the turns long, the kernel's larger buffers get more done in each. */
 void spin_end_for_room(struct spin *spin, bool hit)
 {
     if (hit && spin->yielded) {

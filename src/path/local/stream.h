@@ -48,8 +48,9 @@ struct receiver {
     uint64_t rescue_at; /* once it is retreating */
     uint32_t chases;    /* looks in a row that found new bytes at once, with none sent in between */
     int slot;
-    bool counting; /* lane->kernel_read is known */
-    bool ended;    /* the kernel's stream has */
+    uint32_t found_empty; /* looks in a row, while the sender yields */
+    bool counting;        /* lane->kernel_read is known */
+    bool ended;           /* the kernel's stream has */
     bool broken;
 };
 

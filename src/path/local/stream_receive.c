@@ -6,6 +6,7 @@
 #include "path/local/stream.h"
 #include "proc/thread.h"
 
+#define EMPTY_LOOKS 2 /* that one receive can take */
 #define FETCH_AHEAD 2048
 #define CHASING_STREAK 2
 #define CHASING_PAUSE MICROSECOND
@@ -92,9 +93,24 @@ static ALWAYS_INLINE void prefetch_next(const struct receiver *in)
     __builtin_prefetch(in->next + CACHE_LINE - 1);
 }
 
+/* The sender waits for room on our core. A program that keeps looking at an empty lane is
+ * spinning, and would keep the core for the rest of its slice. */
+static NOINLINE void give_way(struct receiver *in)
+{
+    struct lane_look look;
+
+    self.peer_on_core = true;
+    if (!lane_look(in->lane, &look) || look.unread || look.in_kernel)
+        in->found_empty = 0;
+    else if (++in->found_empty > EMPTY_LOOKS)
+        sys(sched_yield);
+}
+
 static ALWAYS_INLINE enum view_state look_at(struct local_stream *stream, struct lane_look *look)
 {
     prefetch_next(&stream->in);
+    if (unlikely(load_relaxed(&stream->in.lane->yields)))
+        give_way(&stream->in);
     if (likely(is_quiet(stream, look)))
         return VIEW_QUIET;
 
@@ -207,8 +223,9 @@ bool local_read_kernel(struct flow *flow, int fd, long result)
 
     if (result > 0) {
         fetch_add(&in->lane->kernel_read, (uint64_t)result);
-        store_relaxed(&in->lane->core, sched_getcpu());
-        self.peer_on_core |= load_relaxed(&in->lane->yields);
+        int core = sched_getcpu();
+        store_relaxed(&in->lane->reader_core, core);
+        self.peer_on_core |= load_relaxed(&in->lane->sender_core) == core;
         unpark(in);
         return true;
     }

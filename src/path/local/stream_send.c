@@ -14,6 +14,8 @@
 #define MOST_BACKLOG 128 /* messages */
 /* A lane grows to hold no more, since after a write-back each costs its reader a system call. */
 #define MOST_MESSAGES 4096
+/* Ends that share a core take turns, which must stay well short of a slice. */
+#define TURN_MESSAGES 256
 #define READER_STALL (50 * MICROSECOND)
 #define MOST_PAUSE (16 * MILLISECOND)
 #define SOON (3 * MICROSECOND)
@@ -265,7 +267,7 @@ static enum send_result await_reader(struct sender *out)
         out->reader.moved_at = now;
     }
     if (now - out->reader.moved_at < READER_STALL) {
-        self.peer_on_core = load_relaxed(&out->lane->core) == sched_getcpu();
+        self.peer_on_core = load_relaxed(&out->lane->reader_core) == sched_getcpu();
         if (self.peer_on_core)
             store_relaxed(&out->lane->yields, true);
         return SEND_FULL;
@@ -291,6 +293,8 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
         return SEND_KERNEL;
     if (!most)
         return await_reader(out);
+    if (load_relaxed(&out->lane->reader_core) == sched_getcpu())
+        most = min_u64(most, max_u64(wanted * TURN_MESSAGES, LANE_SMALL));
 
     out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE) &&
                      out->size / MOST_MESSAGES < wanted;
@@ -460,6 +464,7 @@ enum send_result local_send_pipe(struct flow *flow, int fd, int pipe, size_t siz
 
 static void publish_kernel_sent(struct sender *out)
 {
+    store_relaxed(&out->lane->sender_core, sched_getcpu());
     store_release(&out->lane->kernel_sent,
                   out->kernel_sent | (out->kernel_calls ? LANE_IN_KERNEL : 0));
 }
