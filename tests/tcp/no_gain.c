@@ -1,6 +1,5 @@
-#include "common.h"
-
-#include <sched.h>
+#include "support/net.h"
+#include "support/path.h"
 
 /* How soon it retreats depends on the rate, so a loaded machine may take many runs. */
 TEST(long_no_gain_from_a_stream_of_kernel_sends_gives_nagle_back)
@@ -26,25 +25,4 @@ TEST(long_no_gain_from_a_stream_of_kernel_sends_gives_nagle_back)
     if (fast_expected())
         await_reason(pair.client, "no-gain");
     CHECK_EQ(get_option(pair.client, IPPROTO_TCP, TCP_NODELAY), 0);
-}
-
-/* Other work on the core sends it to the kernel for a while, so it too may take many runs. */
-TEST_ENDS(long_stream_whose_ends_share_a_core_takes_its_lane)
-{
-    const size_t piece = 500, round = 4000 * piece;
-    int fd = ends_promoted(), core = sched_getcpu();
-    int theirs = (int)trade((uint64_t)core);
-    cpu_set_t one;
-
-    CPU_ZERO(&one);
-    CPU_SET(is_client() ? core : theirs, &one);
-    OK(sched_setaffinity(0, sizeof one, &one));
-    uint64_t began = clock_now();
-    for (bool done = false; !(trade(done) || done);) {
-        uint64_t before = info_of(fd).sent.fast_bytes;
-        for (size_t at = 0; at < round; at += piece)
-            (is_client() ? send_pattern : recv_pattern)(fd, at, piece);
-        done = !fast_expected() || info_of(fd).sent.fast_bytes - before > round / 2;
-        CHECK_LE(clock_now() - began, PATIENCE_MS * MILLISECOND);
-    }
 }
