@@ -1,36 +1,9 @@
-"""The rdma path beside verbs alone and rsockets, in one guest of the lab.
+"""The rdma path beside verbs alone and rsockets, in one guest of the lab."""
 
-report() runs this file again in the guest, where it measures."""
-
-import json
-import re
 import statistics
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-from rows import Run, Sample, digits, markdown, read_workload, show, speedup
-
-ROOT = Path(__file__).resolve().parents[2]
-ADDRESS = "10.9.0.1"
-
-
-def output_of_pair(server: str, client: str) -> str:
-    with subprocess.Popen(["taskset", "1", *server.split()], stdout=subprocess.DEVNULL):
-        for _ in range(100):
-            time.sleep(0.3)
-            done = subprocess.run(["taskset", "2", *client.split()], capture_output=True, text=True)
-            if done.returncode == 0:
-                return done.stdout
-        raise AssertionError(f"{client}: {done.stderr}")
-
-
-def perftest(tool: str, options: str) -> list[float]:
-    command = f"{tool} -F -d rxe0 -x 1 {options}"
-    output = output_of_pair(command, f"{command} {ADDRESS}")
-    line = re.findall(r"^ \d+\s.*", output, re.MULTILINE)[0]
-    return [float(word) for word in line.split()]
+from guest import ADDRESS, in_guest, output_of_pair, perftest, under_shunt
+from rows import Run, digits, markdown, show, speedup
 
 
 def rstream_ns(options: str) -> float:
@@ -39,20 +12,7 @@ def rstream_ns(options: str) -> float:
     return 1000 * float(output.split()[-1])
 
 
-def under_shunt(axes: str) -> Sample:
-    command: list[str | Path] = [Run.build / "shunt", "run", "--paths", "rdma", "--",
-                                 Run.build / "shunt-workload", f"address={ADDRESS}", "time=700"]
-    for warm in (1500, 4000, 10000):
-        sample = read_workload(subprocess.check_output([*command, f"warm={warm}", *axes.split()]))
-        if sample["fast"] > 0.7:
-            return sample
-    raise AssertionError("the stream stayed on the kernel")
-
-
 def measure() -> dict[str, list[float]]:
-    for driver in Path("/etc/libibverbs.d").iterdir():
-        if driver.stem != "rxe":
-            driver.unlink()
     samples: dict[str, list[float]] = {}
 
     def note(name: str, value: float) -> None:
@@ -83,9 +43,7 @@ LINES = [
 
 
 def report() -> str:
-    samples = json.loads(subprocess.check_output(
-        [ROOT / "lab/run", "--timeout", "600", "env", f"PYTHONPATH={ROOT / 'bench'}",
-         sys.executable, "-B", __file__, Run.build, "quick" if Run.quick else "full"]))
+    samples = in_guest(measure)
 
     def spread(figure: str, name: str) -> str:
         run = samples[name]
@@ -99,8 +57,3 @@ def report() -> str:
         lines.append([title, spread(figure, ours) if title else "", label, spread(figure, theirs),
                       f"{digits(ratio)}x", verdict])
     return markdown(lines, ["work", "Shunt", "beside", "its figure", "Shunt's speed", "goal"])
-
-
-if __name__ == "__main__":
-    Run.build, Run.quick = Path(sys.argv[1]), sys.argv[2] == "quick"
-    print(json.dumps(measure()))
