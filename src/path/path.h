@@ -261,6 +261,10 @@ bool rdma_give(struct flow *flow, const void *data, size_t size);
 long local_take(struct flow *flow, void *data, size_t size, bool again);
 long rdma_take(struct flow *flow, void *data, size_t size, bool again);
 
+/* Under table_lock, around a fork. */
+void rdma_before_fork(void);
+void rdma_after_fork(void);
+
 /* Calls a flow's path. Naming the local one lets link-time optimisation inline it. */
 #define flow_call(flow, call, ...)                                                            \
     (likely((flow)->path == &local_stream_path) ? local_stream_path.call(flow, ##__VA_ARGS__) \

@@ -4,6 +4,7 @@
  * its copies one by one, as it touches them. */
 #include <sys/mman.h>
 
+#include "path/path.h"
 #include "proc/process.h"
 #include "sock/table.h"
 
@@ -123,6 +124,7 @@ void share_before_fork(void)
         else if (first)
             file->epoch = 0;
     }
+    rdma_before_fork();
     lock_take(&leaf_lock);
 }
 
@@ -130,6 +132,7 @@ void share_after_fork(bool in_child)
 {
     if (in_child)
         process_after_fork();
+    rdma_after_fork();
     lock_release(&leaf_lock);
     lock_release(&table_lock);
 }

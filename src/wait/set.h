@@ -114,7 +114,9 @@ static ALWAYS_INLINE bool watch_is_active(const struct watch *watch)
 /* The events that only its path can tell of, and that the real set is not asked for. */
 static inline uint32_t watch_own_events(const struct watch *watch)
 {
-    return watch->plugged && unlikely(watch->sock->own_output) ? OUTPUT_EVENTS : 0;
+    return watch->plugged && unlikely(watch->sock->own_output) && !watch->watcher.unsure
+               ? OUTPUT_EVENTS
+               : 0;
 }
 
 /* Whether what its path has found is news to an edge-triggered watch. */

@@ -354,6 +354,30 @@ TEST(epoll_forgets_a_closed_socket_whose_number_is_reused)
 
 static const struct {
     const char *name;
+    uint32_t event;
+} one_shots[] = {{"input", EPOLLIN}, {"output", EPOLLOUT}};
+
+TEST_EACH(epoll_fires_an_entry_that_was_armed_before_promotion_for, one_shots)
+{
+    struct pair pair = tcp_pair();
+    int set = epoll_with(pair.server, row->event | EPOLLONESHOT);
+
+    shunt_promote(pair.client, 0);
+    shunt_promote(pair.server, PATIENCE_MS);
+    for (int round = 0; round < 100; round++) {
+        offer(pair);
+        take(pair);
+        send_pattern(pair.server, 0, 10);
+        recv_pattern(pair.client, 0, 10);
+    }
+    offer(pair);
+    CHECK_EQ(epoll_one(set, PATIENCE_MS), row->event);
+    CHECK_EQ(epoll_one(set, 0), 0);
+    take(pair);
+}
+
+static const struct {
+    const char *name;
     bool promoted_first;
 } twins[] = {{"before_promotion", false}, {"after_promotion", true}};
 
@@ -365,7 +389,7 @@ TEST_EACH(epoll_tells_apart_entries_given_the_same_data, twins)
     struct epoll_event events[4], twin = {EPOLLOUT, {.u64 = (uint64_t)pair.server}};
     OK(epoll_ctl(set, EPOLL_CTL_ADD, other.server, &twin));
     shunt_promote(pair.client, 0);
-    shunt_promote(pair.server, QUIET_MS);
+    shunt_promote(pair.server, PATIENCE_MS);
     CHECK_EQ(epoll_one(set, 0), EPOLLOUT);
     offer(pair);
     /* Between hosts, bytes that meet a hand-back arrive when it is over. */

@@ -10,6 +10,7 @@
 
 #define FREE_RETRY MILLISECOND
 #define AUDIT_REMINDER (5 * MILLISECOND)
+#define FORK_WAIT (200 * MILLISECOND)
 #define DEVICE_PERIOD (500 * MILLISECOND)
 
 static struct pool streams = POOL_OF(struct rdma_stream);
@@ -17,6 +18,7 @@ static struct pool streams = POOL_OF(struct rdma_stream);
 static struct {
     uint32_t generation; /* of the process that the rest belongs to */
     uint32_t busy;       /* a thread is making or freeing queues */
+    bool forking;        /* or a fork keeps them from it */
     bool audited;        /* once, with libibverbs */
     uint64_t reminded_at, devices_heard_at;
     struct lock link_lock;
@@ -31,6 +33,25 @@ static void notice_fork(void)
     rdma_queue_after_fork(path.busy);
     memset(&path, 0, sizeof path);
     path.generation = stats.generation;
+}
+
+/* A child that is made while a thread is inside libibverbs can never use it. The wait is bounded,
+ * since that thread may need the forker's locks. */
+void rdma_before_fork(void)
+{
+    if (path.generation != stats.generation)
+        return;
+    for (uint64_t waited = 0; waited < FORK_WAIT; waited += FREE_RETRY) {
+        if ((path.forking = !exchange(&path.busy, true)))
+            return;
+        sys_sleep(FREE_RETRY);
+    }
+}
+
+void rdma_after_fork(void)
+{
+    if (exchange(&path.forking, false))
+        store_release(&path.busy, false);
 }
 
 /* Returns the keeper's answer, or -errno. */
