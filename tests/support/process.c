@@ -3,10 +3,19 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <net/if.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+
+void stay_on_core(int core)
+{
+    cpu_set_t one = {};
+
+    CPU_SET(core, &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
+}
 
 void sleep_ms(unsigned milliseconds)
 {

@@ -50,6 +50,7 @@
 __attribute__((format(printf, 1, 2))) void test_note(const char *format, ...);
 [[noreturn]] void skip(const char *reason);
 void sleep_ms(unsigned milliseconds);
+void stay_on_core(int core);
 /* Runs a shell command, without Shunt, and fails unless it succeeds. */
 __attribute__((format(printf, 1, 2))) void shell(const char *format, ...);
 

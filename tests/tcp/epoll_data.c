@@ -60,14 +60,12 @@ TEST(epoll_gives_no_thread_the_data_of_a_fired_entry_that_was_closed)
     int set = epoll_with(pair.server, EPOLLIN | EPOLLONESHOT);
     int bell = OK(eventfd(0, 0));
     struct call waiter;
-    cpu_set_t one = {0};
     set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
     send_unread(pair.client, 0, 10);
     CHECK_EQ(epoll_one(set, PATIENCE_MS), EPOLLIN);
     recv_pattern(pair.server, 0, 10);
 
-    CPU_SET(sched_getcpu(), &one);
-    OK(sched_setaffinity(0, sizeof one, &one));
+    stay_on_core(sched_getcpu());
     on_signal(SIGUSR1, hold, 0);
     call_block(&waiter, wait_last_in_line, set);
     send_pattern(pair.client, 10, 1);

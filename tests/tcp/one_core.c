@@ -19,11 +19,8 @@ TEST_ENDS_EACH(one_core_carries_a_stream_to_a_reader_that, readers)
     const size_t piece = 500;
     int fd = ends_promoted(), core = sched_getcpu(), theirs = (int)trade((uint64_t)core);
     uint64_t before = info_of(fd).sent.fast_bytes, at = 0;
-    cpu_set_t one;
 
-    CPU_ZERO(&one);
-    CPU_SET(is_client() ? core : theirs, &one);
-    OK(sched_setaffinity(0, sizeof one, &one));
+    stay_on_core(is_client() ? core : theirs);
     for (bool done = false; !(trade(done) || done);) {
         for (int i = 0; i < 4000; i++, at += piece)
             (is_client() ? send_pattern : row->receive)(fd, at, piece);

@@ -1,6 +1,7 @@
 /* Kills at random moments, in the rendezvous and on the fast path. The case's process survives. */
 #include "udp.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
@@ -55,6 +56,8 @@ static int receiver_for(const struct scene *scene)
     int fd = udp_bound("0.0.0.0", 0);
 
     shunt_promote(fd, 0);
+    /* Before Linux 6.5 the kernel reorders the datagrams of a sender that changes core. */
+    stay_on_core(sched_getcpu());
     for (bool dying = false;;) {
         if (!dying && (round % 2 == 0 || !fast_expected() || fast_sent(fd))) {
             die_soon(round);
@@ -107,6 +110,8 @@ TEST_EACH(kill_of_the_publisher, scenes)
 
     for (unsigned round = 0; round < ROUNDS; round++) {
         *progress = (struct progress){0};
+        /* Datagrams reach a member that sleeps through the kernel. */
+        shunt_set_spin(round % 2 ? 1000 : SHUNT_SPIN_DEFAULT);
         IN_CHILD (victim)
             publish_until_killed(row, progress, round);
         int status = 0;

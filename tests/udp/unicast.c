@@ -430,9 +430,7 @@ TEST(unicast_keeps_its_order_when_the_kernel_delivers_late)
                         0};
     set_option(flow.sender, SOL_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
     flow_warm(&flow);
-    CPU_ZERO(&cores);
-    CPU_SET(here, &cores);
-    OK(sched_setaffinity(0, sizeof cores, &cores));
+    stay_on_core(here);
 
     size_t size = SMALL;
     UNTIL_FAST (flow.members[0], 100) {
