@@ -306,7 +306,7 @@ HOOK ssize_t sendfile(int fd, int from, off_t *offset, size_t size)
 {
     table_hand_over(from, REASON_CALL);
 
-    struct sock *sock = sock_use(fd);
+    struct sock *sock = size ? sock_use(fd) : NULL;
     if (sock)
         return sys_to_libc(wait_send_file(sock, fd, from, offset, min_u64(size, IO_MOST_BYTES)));
     self.kernel_calls++;
@@ -321,7 +321,7 @@ HOOK ssize_t splice(int from, off64_t *from_offset, int fd, off64_t *offset, siz
 
     table_hand_over(from, REASON_CALL);
 
-    struct sock *sock = offset ? NULL : sock_use(fd);
+    struct sock *sock = offset || !size ? NULL : sock_use(fd);
     if (sock)
         return sys_to_libc(wait_transfer(sock, fd, &transfer, size));
     self.kernel_calls++;

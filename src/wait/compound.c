@@ -4,6 +4,7 @@
 
 #include "base/sys.h"
 #include "sock/datagram.h"
+#include "sock/stream.h"
 #include "wait/wait.h"
 
 static ALWAYS_INLINE long run_message(struct sock *sock, struct io *io, struct msghdr *message)
@@ -114,10 +115,13 @@ long wait_transfer(struct sock *sock, int fd, const struct io_transfer *transfer
     return wait_io(sock, &io);
 }
 
-/* A path needs the bytes in memory. Anything but a regular file is left to the kernel. */
+/* A path needs the bytes in memory, and an error that we hold is only for a call that has some.
+ * Anything but a regular file is left to the kernel. */
 long wait_send_file(struct sock *sock, int fd, int file, off64_t *offset, size_t size)
 {
-    char *buffer = sock->send.started && sock->ops == &stream_ops && size ? thread_buffer() : NULL;
+    bool ours =
+        sock->ops == &stream_ops && (sock->promoted || load_relaxed(&stream_of(sock)->error));
+    char *buffer = ours ? thread_buffer() : NULL;
     long position = !buffer ? -1 : offset ? *offset : sys(lseek, file, 0, SEEK_CUR);
     size_t done = 0;
     long result = 0;

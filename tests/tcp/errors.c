@@ -1,6 +1,8 @@
 /* A one-shot error that the library meets first is still the program's to see, once. */
 #include "common.h"
 
+#include <sys/sendfile.h>
+
 static void check_error_shows(int fd, int error)
 {
     int set = epoll_with(fd, 0);
@@ -85,10 +87,12 @@ static long receive_whole(int fd)
     return recv(fd, buffer, sizeof buffer, MSG_WAITALL);
 }
 
-TEST(error_that_ends_a_whole_read_is_kept)
+TEST(error_that_ends_a_whole_read_is_kept_and_not_for_a_transfer_of_nothing)
 {
     struct pair pair = promoted_pair();
     struct call reader;
+    int through[2], file = OK(open("/proc/self/exe", O_RDONLY));
+    off_t end = OK(lseek(file, 0, SEEK_END));
 
     set_option(pair.client, IPPROTO_TCP, TCP_NODELAY, 1);
     send_unread(pair.client, 0, 10);
@@ -96,5 +100,9 @@ TEST(error_that_ends_a_whole_read_is_kept)
     close_with_reset(pair.client);
     CHECK_EQ(call_finish(&reader), 10);
     sleep_ms(QUIET_MS);
+    OK(pipe(through));
+    CHECK_EQ(sendfile(pair.server, file, NULL, 0), 0);
+    CHECK_EQ(sendfile(pair.server, file, &end, 10), 0);
+    CHECK_EQ(splice(through[0], NULL, pair.server, NULL, 0, 0), 0);
     check_error_shows(pair.server, ECONNRESET);
 }
