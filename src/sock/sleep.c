@@ -1,4 +1,7 @@
 /* The threads that sleep on a socket, and how long a call may wait for its peer. */
+#include <fcntl.h>
+
+#include "proc/process.h"
 #include "sock/sock.h"
 
 #define LEAST_PATIENCE MILLISECOND
@@ -63,6 +66,13 @@ void sock_settle_send(void *object, uint32_t serial)
 void sock_settle_receive(void *object, uint32_t serial)
 {
     leave_kernel(object, serial, false);
+}
+
+bool sock_blocks_now(const struct sock *sock, int fd)
+{
+    if (!sock->file.share || process.sandboxed)
+        return !sock->nonblocking;
+    return !(sys(fcntl, fd, F_GETFL) & O_NONBLOCK);
 }
 
 uint64_t sock_patience(const struct sock *sock, uint64_t now)

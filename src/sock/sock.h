@@ -258,9 +258,13 @@ static ALWAYS_INLINE void sock_count(struct sock *sock, const struct io *io)
     }
 }
 
+/* For a socket that is leaving its path, whose flag another process may have changed. */
+bool sock_blocks_now(const struct sock *sock, int fd);
+
 static inline bool sock_may_block(const struct sock *sock, const struct io *io)
 {
-    return !sock->nonblocking && !(io->flags & MSG_DONTWAIT);
+    return !(io->flags & MSG_DONTWAIT) &&
+           (unlikely(sock->leaving) ? sock_blocks_now(sock, io->fd) : !sock->nonblocking);
 }
 
 /* With no lock. */

@@ -3,6 +3,7 @@
 #include "base/sys.h"
 #include "wait/poll.h"
 #include "wait/round.h"
+#include "wait/spent.h"
 
 static ALWAYS_INLINE long kernel_wait(const struct epoll_call *call, int skip, uint64_t timeout)
 {
@@ -219,12 +220,25 @@ static ALWAYS_INLINE long sleep_out(struct round *round, struct spin *spin, uint
     return 0;
 }
 
+static long wait_on_opaque(const struct epoll_call *call)
+{
+    uint64_t left = call->timeout, start = left && left != FOREVER ? clock_now() : 0;
+
+    for (;; left = clock_left(call->timeout, clock_now() - start)) {
+        long count = kernel_wait(call, 0, left);
+        if (count <= 0 || (count = spent_hide(call->fd, call->events, count)))
+            return count;
+    }
+}
+
 long wait_epoll(const struct epoll_call *call)
 {
     struct set *set = set_use(call->fd);
     uint64_t timeout = call->timeout;
 
-    if (!set || call->most <= 0 ||
+    if (!set)
+        return wait_on_opaque(call);
+    if (call->most <= 0 ||
         (!timeout && !load_relaxed(&set->indexed) && !load_relaxed(&set->plugged)))
         return kernel_wait(call, 0, timeout);
     if (sock_may_freeze())

@@ -2,6 +2,7 @@
 
 #include "base/real.h"
 #include "proc/process.h"
+#include "wait/spent.h"
 
 #define INPUT_EVENTS (EPOLLIN | EPOLLRDNORM | EPOLLRDHUP | EPOLLPRI | EPOLLRDBAND | EPOLLONESHOT)
 
@@ -111,6 +112,8 @@ static int take_member(struct set *set)
         struct sock *sock = watch->sock;
         int fd = sock->serial == watch->serial && watch->wanted.present ? sock->stats.fd : -1;
 
+        if (set->opaque && watch->wanted.present && watch->wanted.fired)
+            spent_add(set, watch);
         if (set->inherited) {
             list_remove(&set->members, &watch->member);
             pool_put(&watches, watch);
@@ -185,6 +188,7 @@ static void closed(struct file *file, int fd, bool open)
         set->fd = -1;
     while (take_member(set) >= 0)
         continue;
+    spent_clear(set);
     set_lock(set);
     set->serial++;
     set_free_tables(set);
@@ -373,8 +377,12 @@ long wait_epoll_control(int set_fd, int operation, int fd, struct epoll_event *e
         if (!set || exclusive || !watch_in(set, sock, fd))
             sock_pin(sock, fd, REASON_EPOLL);
     }
-    if (!set)
-        return control_kernel(set_fd, operation, fd, event);
+    if (!set) {
+        long result = control_kernel(set_fd, operation, fd, event);
+        if (!result)
+            spent_forget(set_fd, fd, removing ? NULL : event);
+        return result;
+    }
 
     set_lock(set);
     struct watch *watch = watch_in(set, sock, fd);

@@ -79,6 +79,7 @@ struct set {
     struct biased lock;
     uint32_t serial;
     struct entries entries;
+    struct list spent; /* see spent.h; a fork child keeps it */
     void *pool_link;
 };
 

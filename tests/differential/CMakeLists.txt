@@ -9,6 +9,9 @@ add_test(NAME differential.udp COMMAND differential --udp --episodes 50 $<TARGET
 add_test(NAME differential.tcp COMMAND differential --episodes 60 $<TARGET_FILE:libshunt>)
 # This seed closes one of two descriptors just after its removal from an epoll set.
 add_test(NAME differential.dup COMMAND differential --seed 1185 --episodes 1 $<TARGET_FILE:libshunt>)
+# In this one a process clears O_NONBLOCK on a socket whose log its child is reading.
+add_test(NAME differential.flags
+         COMMAND differential --udp --seed 3293 --episodes 1 $<TARGET_FILE:libshunt>)
 add_test(NAME differential.long
          COMMAND differential --seed 1000 --episodes 1000 $<TARGET_FILE:libshunt>)
 set_tests_properties(differential.long PROPERTIES LABELS long TIMEOUT 3600)

@@ -99,3 +99,30 @@ TEST(epoll_hears_an_entry_that_only_a_child_keeps_open)
     OK(write(go[1], "", 1));
     CHECK_EQ(reap(child), 0);
 }
+
+static const struct {
+    const char *name;
+    bool in_child;
+} sharers[] = {{"parent", false}, {"child", true}};
+
+TEST_EACH(epoll_keeps_a_fired_entry_silent_in_a_shared_set_for_the, sharers)
+{
+    struct pair pair = promoted_pair();
+    int set = epoll_with(pair.server, EPOLLIN | EPOLLONESHOT);
+
+    send_unread(pair.client, 0, 10);
+    CHECK_EQ(epoll_one(set, PATIENCE_MS), EPOLLIN);
+    IN_CHILD (child) {
+        CHECK_EQ(epoll_one(set, 0), 0);
+        if (row->in_child) {
+            OK(shutdown(pair.server, SHUT_RDWR));
+            CHECK_EQ(epoll_one(set, QUIET_MS), 0);
+        }
+    }
+    CHECK_EQ(reap(child), 0);
+    if (!row->in_child)
+        OK(shutdown(pair.server, SHUT_RDWR));
+    CHECK_EQ(epoll_one(set, QUIET_MS), 0);
+    OK(epoll_change(set, EPOLL_CTL_MOD, pair.server, EPOLLONESHOT));
+    CHECK(epoll_one(set, PATIENCE_MS) & EPOLLHUP);
+}
