@@ -55,14 +55,30 @@ static void remove_watch(struct watch *watch)
     pool_put(&watches, watch);
 }
 
-/* A one-shot entry that fired on a path is not disabled in the real set, which would still report a
- * hang-up. So its watch stays, to hide that, for as long as the socket does. */
-static void drop(struct watcher *watcher)
+static void evict(struct watcher *watcher)
 {
     struct watch *watch = watch_of(watcher);
 
-    if (!watch->sock->file.descriptors || !watch->wanted.fired || !watch->indexed)
-        remove_watch(watch);
+    set_lock(watch->set);
+    watch->wanted.present = false;
+    watch_sync(watch);
+    set_unlock(watch->set);
+}
+
+/* A one-shot entry that fired on a path is not disabled in the real set, which would still report a
+ * hang-up. So its watch stays, to hide that, for as long as the socket does; and if another process
+ * may keep the socket open, the entry goes with it. */
+static void drop(struct watcher *watcher)
+{
+    struct watch *watch = watch_of(watcher);
+    const struct sock *sock = watch->sock;
+    bool spent = watch->wanted.fired && watch->indexed;
+
+    if (spent && sock->file.descriptors)
+        return;
+    if (spent && (sock->file.share || sock->pinned))
+        evict(watcher);
+    remove_watch(watch);
 }
 
 static bool hide(struct watcher *watcher)
@@ -76,16 +92,6 @@ static bool hide(struct watcher *watcher)
         sys(epoll_ctl, watch->set->fd, EPOLL_CTL_DEL, watcher->fd, NULL);
     watch->real.present = false;
     return true;
-}
-
-static void evict(struct watcher *watcher)
-{
-    struct watch *watch = watch_of(watcher);
-
-    set_lock(watch->set);
-    watch->wanted.present = false;
-    watch_sync(watch);
-    set_unlock(watch->set);
 }
 
 /* Under table_lock, in a fork child. The bells and the real set are the parent's, and are left as

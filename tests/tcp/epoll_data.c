@@ -126,3 +126,21 @@ TEST_EACH(epoll_keeps_a_fired_entry_silent_in_a_shared_set_for_the, sharers)
     OK(epoll_change(set, EPOLL_CTL_MOD, pair.server, EPOLLONESHOT));
     CHECK(epoll_one(set, PATIENCE_MS) & EPOLLHUP);
 }
+
+TEST(epoll_keeps_a_fired_entry_silent_once_only_a_child_has_its_socket)
+{
+    struct pair pair = promoted_pair();
+    int set = epoll_with(pair.server, EPOLLIN | EPOLLONESHOT), turn[2];
+
+    send_unread(pair.client, 0, 10);
+    CHECK_EQ(epoll_one(set, PATIENCE_MS), EPOLLIN);
+    OK(pipe(turn));
+    IN_CHILD (child)
+        CHECK_EQ(wait_in_read(turn[0]), 1);
+    OK(close(pair.server));
+    /* This resets the connection, though the child has this end too. */
+    OK(connect(pair.client, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)));
+    CHECK_EQ(epoll_one(set, QUIET_MS), 0);
+    CHECK_EQ(write(turn[1], "x", 1), 1);
+    CHECK_EQ(reap(child), 0);
+}
