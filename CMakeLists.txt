@@ -32,9 +32,10 @@ endif()
 add_compile_definitions(_GNU_SOURCE SHUNT_VERSION="${PROJECT_VERSION}")
 include_directories(src include)
 if(SHUNT_SANITIZE)
-    # Traps need no run-time library, so they also work in libshunt.so. The check of pointer
-    # arithmetic is left out, since it traps on NULL + 0, the end of an empty array.
-    add_compile_options(-O1 -fsanitize=undefined -fno-sanitize=pointer-overflow
+    # Traps need no run-time library, so they also work in libshunt.so. Left out: the check of
+    # pointer arithmetic, which traps on NULL + 0, the end of an empty array; and that of function
+    # types, since syscall() calls the hooks with six registers and the tests call generated code.
+    add_compile_options(-O1 -fsanitize=undefined -fno-sanitize=pointer-overflow,function
                         -fsanitize-undefined-trap-on-error)
 endif()
 
