@@ -19,7 +19,8 @@ Process = subprocess.Popen[bytes]
 def isolate() -> None:
     """Runs this script again as process 1 of new namespaces, so that all it starts ends with it."""
     os.environ.clear()
-    os.environ.update(PATH="/usr/sbin:/usr/bin:/sbin:/bin", HOME="/nonexistent", LANG="C.UTF-8")
+    os.environ.update(PATH="/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", HOME="/nonexistent",
+                      LANG="C.UTF-8")
     if os.getpid() == 1:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
         return

@@ -10,8 +10,8 @@
 #define BYTES_FOR_A_MESSAGE 8192
 #define LEAST_RETRY_HEAT 16
 #define ROUTE_FAILURES 3 /* changes of the network in quick succession that cost no wait */
-#define FIRST_SCOUT_HEAT 32
-#define MOST_SCOUTINGS 9
+#define FIRST_SCOUT_HEAT 4
+#define MOST_SCOUTINGS 6
 #define MOST_FAILURES 12
 #define NO_GAIN_FAILURES 9 /* finding that out takes tens of thousands of messages */
 
@@ -60,7 +60,7 @@ static uint32_t next_threshold(struct sock *sock, enum reason reason)
         return settings.promote_after;
     if (reason == REASON_PEER_PLAIN) {
         sock->scoutings += sock->scoutings < MOST_SCOUTINGS;
-        return FIRST_SCOUT_HEAT << (sock->scoutings - 1);
+        return FIRST_SCOUT_HEAT << 2 * (sock->scoutings - 1);
     }
     if (reason == REASON_NO_GAIN)
         sock->failures = max_u64(sock->failures, NO_GAIN_FAILURES);
