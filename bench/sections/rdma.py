@@ -3,13 +3,19 @@
 import statistics
 
 from guest import ADDRESS, in_guest, output_of_pair, perftest, under_shunt
-from rows import Run, digits, markdown, show, speedup
+from rows import Run, Sample, digits, markdown, show, speedup
 
 
 def rstream_ns(options: str) -> float:
     """The mean time for one message."""
     output = output_of_pair(f"rstream -b {ADDRESS} {options}", f"rstream -s {ADDRESS} {options}")
     return 1000 * float(output.split()[-1])
+
+
+def on_rdma(axes: str) -> Sample:
+    sample = under_shunt(axes)
+    assert sample["fast"] > 0.7, "the stream stayed on the kernel"
+    return sample
 
 
 def measure() -> dict[str, list[float]]:
@@ -21,15 +27,15 @@ def measure() -> dict[str, list[float]]:
     for _ in range(1 if Run.quick else 3):
         note("write_lat", 1000 * perftest("ib_write_lat", "-s 64 -n 10000")[4])
         note("send_lat", 1000 * perftest("ib_send_lat", "-s 64 -n 10000")[4])
-        latency = under_shunt("size=64")
+        latency = on_rdma("size=64")
         note("median", latency["median"])
         note("mean", 1e9 / latency["rate"] / 2)
         note("rstream", rstream_ns("-S 64 -C 1 -I 10000"))
         note("write_bw", 1e9 * perftest("ib_write_bw", "-s 65536 -n 1000 --report_gbits")[3])
-        note("bits", under_shunt("test=stream size=65536")["bits"])
+        note("bits", on_rdma("test=stream size=65536")["bits"])
     for _ in range(1 if Run.quick else 10):
         note("rsockets_rate", 1e9 / rstream_ns("-S 512 -C 10000 -I 1"))
-        note("rate", under_shunt("test=stream size=512")["rate"])
+        note("rate", on_rdma("test=stream size=512")["rate"])
     return samples
 
 

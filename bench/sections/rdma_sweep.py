@@ -5,7 +5,7 @@ import statistics
 from itertools import product
 
 from guest import in_guest, perftest, under_shunt
-from rows import digits, markdown, show
+from rows import Sample, digits, markdown, show
 
 from .sweep import SENDS, TESTS, WAITS
 
@@ -27,17 +27,18 @@ def verbs_rate(test: str, size: int) -> float:
     return 1e6 * perftest("ib_write_bw", options)[4]
 
 
-def measure() -> list[tuple[str, float, float]]:
-    return [(axes := f"test={test} size={size} {rest}", under_shunt(axes)["rate"],
-             verbs_rate(test, size)) for test, size, rest in cells()]
+def measure() -> list[tuple[str, Sample, float]]:
+    return [(axes := f"test={test} size={size} {rest}", under_shunt(axes), verbs_rate(test, size))
+            for test, size, rest in cells()]
 
 
 def report() -> str:
-    ranked = sorted((ours / verbs, axes, ours, verbs) for axes, ours, verbs in in_guest(measure))
-    lines = [[f"`{axes}`", show("rate", ours), show("rate", verbs), f"{digits(ratio)}x"]
-             for ratio, axes, ours, verbs in ranked]
+    ranked = sorted((ours["rate"] / verbs, axes, ours, verbs)
+                    for axes, ours, verbs in in_guest(measure))
+    lines = [[f"`{axes}`", show("rate", ours["rate"]), f"{ours['fast']:.0%}", show("rate", verbs),
+              f"{digits(ratio)}x"] for ratio, axes, ours, verbs in ranked]
     print(markdown(lines[5:]), flush=True)
     return (f"Of {len(ranked)} cells the median is "
             f"{digits(statistics.median(cell[0] for cell in ranked))}x and the best "
             f"{digits(ranked[-1][0])}x. The five slowest:\n\n"
-            + markdown(lines[:5], ["cell", "Shunt", "verbs", "Shunt's speed"]))
+            + markdown(lines[:5], ["cell", "Shunt", "fast path", "verbs", "Shunt's speed"]))
