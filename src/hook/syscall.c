@@ -1,5 +1,7 @@
 /* syscall(): a call that has a hook goes through it. */
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/io_uring.h>
 #include <linux/sched.h>
 #include <linux/seccomp.h>
 #include <stdarg.h>
@@ -12,6 +14,8 @@
 #include "proc/process.h"
 #include "proc/service.h"
 #include "wait/wait.h"
+
+#define LIBUV_RING_ENTRIES 256
 
 /* Every argument of these is an integer or a pointer, and so travels in a register of its own. */
 #define AS(name, result_type)                                                               \
@@ -150,6 +154,20 @@ static unsigned long fork_flags(long number, const long *a)
     return number == SYS_clone ? (unsigned long)a[0] : CLONE_VM;
 }
 
+extern int uv_loop_init(void *loop) __attribute__((weak, visibility("default")));
+
+/* libuv makes a ring of this shape only to batch its epoll_ctl() calls, and makes them one by one
+ * if it gets none. With the ring, every Node.js program would stay on the kernel. */
+static bool is_libuvs_epoll_ring(const long *a, const void *caller)
+{
+    const struct io_uring_params *wanted = (const void *)a[1];
+    Dl_info callers, libuvs;
+
+    return uv_loop_init && settings.paths && (unsigned)a[0] == LIBUV_RING_ENTRIES && wanted &&
+           !(wanted->flags & IORING_SETUP_SQPOLL) && dladdr(caller, &callers) &&
+           dladdr((const void *)uv_loop_init, &libuvs) && callers.dli_fbase == libuvs.dli_fbase;
+}
+
 HOOK long syscall(long number, ...)
 {
     long a[6], result;
@@ -168,6 +186,8 @@ HOOK long syscall(long number, ...)
         return ioctl((int)a[0], (unsigned long)a[1], a[2]);
     if ((number == SYS_ppoll || number == SYS_pselect6) && wait_is_needed())
         return call_with_timeout(number, a);
+    if (number == SYS_io_uring_setup && is_libuvs_epoll_ring(a, __builtin_return_address(0)))
+        return sys_to_libc(-ENOSYS);
     take_notice(number, a);
 
     unsigned long flags = fork_flags(number, a);
