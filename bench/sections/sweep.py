@@ -27,7 +27,8 @@ def tcp_cells() -> list[str]:
               for test, send, size in product(TESTS, SENDS[1:], (20000, 3000000))]
     cells += [f"test={test} wait={wait} connections={count} size=200 warm={100 + count}"
               for test, wait, count in product(TESTS, WAITS[2:], (7, 100, 900))]
-    # 10,000 connections take 7 s on the kernel to turn hot. They are measured before and after.
+    # 10,000 connections take 7 s on the kernel to turn hot. They are measured before that, and
+    # while they are promoted.
     cells += [f"wait=edge connections=10000 size=200 warm={warm} time=500" for warm in (500, 10000)]
     cells += [f"wait={wait} idle=900 warm=200" for wait in WAITS[2:]]
     cells += [f"test={test} wait={wait} threads={threads} connections={threads * each} size=700"
