@@ -12,11 +12,6 @@ uint32_t set_count;
 static struct pool sets = POOL_OF(struct set);
 static struct pool watches = POOL_OF(struct watch);
 
-static struct set *set_of(struct file *file)
-{
-    return container_of(file, struct set, file);
-}
-
 static void before_change(struct watcher *watcher)
 {
     set_lock(watch_of(watcher)->set);

@@ -86,6 +86,11 @@ struct set {
 /* Sets that poll() and select() have to look out for. */
 extern uint32_t set_count;
 
+static inline struct set *set_of(struct file *file)
+{
+    return container_of(file, struct set, file);
+}
+
 static inline struct watch *watch_of(struct watcher *watcher)
 {
     return container_of(watcher, struct watch, watcher);

@@ -34,13 +34,12 @@ void spent_clear(struct set *set)
 static struct set *set_with_any(int set_fd)
 {
     struct file *file = table_get(set_fd);
-    struct set *set = file && file->kind == FILE_SET ? container_of(file, struct set, file) : NULL;
+    struct set *set = file && file->kind == FILE_SET ? set_of(file) : NULL;
 
     return set && load_relaxed(&set->spent.first) ? set : NULL;
 }
 
-/* Drops the entries that have this descriptor or this data, and says whether there were any. */
-static bool take(int set_fd, int fd, const struct epoll_event *event)
+bool spent_forget(int set_fd, int fd, const struct epoll_event *event)
 {
     bool found = false;
 
@@ -58,18 +57,13 @@ static bool take(int set_fd, int fd, const struct epoll_event *event)
     return found;
 }
 
-void spent_forget(int set_fd, int fd, const struct epoll_event *event)
-{
-    take(set_fd, fd, event);
-}
-
 /* Such an entry asks for no event, so any other is from one that has been armed again. */
 long spent_hide(int set_fd, struct epoll_event *events, long count)
 {
     long kept = 0;
 
     for (long i = 0; i < count; i++)
-        if ((events[i].events & ~(EPOLLERR | EPOLLHUP)) || !take(set_fd, -1, &events[i]))
+        if ((events[i].events & ~(EPOLLERR | EPOLLHUP)) || !spent_forget(set_fd, -1, &events[i]))
             events[kept++] = events[i];
     return kept;
 }

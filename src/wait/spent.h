@@ -8,8 +8,8 @@
 void spent_add(struct set *set, const struct watch *watch);
 void spent_clear(struct set *set);
 
-/* The program has changed or removed (`event` is NULL) an entry. */
-void spent_forget(int set_fd, int fd, const struct epoll_event *event);
+/* Drops those with this descriptor or, given `event`, its data. Returns whether there were any. */
+bool spent_forget(int set_fd, int fd, const struct epoll_event *event);
 
 /* Takes their hang-ups out of `events`, and returns how many events remain. */
 long spent_hide(int set_fd, struct epoll_event *events, long count);

@@ -364,7 +364,9 @@ TEST_EACH(epoll_fires_an_entry_that_was_armed_before_promotion_for, one_shots)
 
     shunt_promote(pair.client, 0);
     shunt_promote(pair.server, PATIENCE_MS);
-    for (int round = 0; round < 100; round++) {
+    /* The wire leaves a socket with such an entry on the kernel. */
+    bool fast = fast_expected() && expected_path() != SHUNT_PATH_WIRE;
+    for (int round = 0; round < 100 || (fast && !info_of(pair.server).sent.fast_bytes); round++) {
         offer(pair);
         take(pair);
         send_pattern(pair.server, 0, 10);

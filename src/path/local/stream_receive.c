@@ -1,6 +1,5 @@
-#include <sched.h>
-
 #include <poll.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 
 #include "path/local/stream.h"

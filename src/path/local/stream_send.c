@@ -34,6 +34,11 @@ static bool is_empty(const struct sender *out)
     return load_acquire(&out->lane->head) == out->tail;
 }
 
+static bool reader_shares_core(const struct sender *out)
+{
+    return load_relaxed(&out->lane->reader_core) == sched_getcpu();
+}
+
 static struct bell_pull bell_of(const struct local_stream *stream)
 {
     return peer_their_bell(&stream->peer, load_relaxed(&stream->out.lane->slot));
@@ -267,7 +272,7 @@ static enum send_result await_reader(struct sender *out)
         out->reader.moved_at = now;
     }
     if (now - out->reader.moved_at < READER_STALL) {
-        self.peer_on_core = load_relaxed(&out->lane->reader_core) == sched_getcpu();
+        self.peer_on_core = reader_shares_core(out);
         if (self.peer_on_core)
             store_relaxed(&out->lane->yields, true);
         return SEND_FULL;
@@ -293,7 +298,7 @@ static NOINLINE enum send_result make_room(struct local_stream *stream, size_t w
         return SEND_KERNEL;
     if (!most)
         return await_reader(out);
-    if (load_relaxed(&out->lane->reader_core) == sched_getcpu())
+    if (reader_shares_core(out))
         most = min_u64(most, max_u64(wanted * TURN_MESSAGES, LANE_SMALL));
 
     out->outgrown |= unread + wanted > out->size && out->size < min_u64(most, LANE_LARGE) &&
